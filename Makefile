@@ -1,0 +1,50 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint tools bench chaos lock redis
+
+demo: .venv/installed redis
+	$(BIN)/relay demo $(ARGS)
+
+# Tests that need a program from `make tools` are skipped without it.
+test: .venv/developing redis
+	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
+
+lint: .venv/developing
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+tools:
+	scripts/install.sh tools
+
+bench: .venv/developing
+	scripts/install.sh bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+chaos: .venv/developing
+	scripts/install.sh chaos
+	$(BIN)/python -m chaos $(ARGS)
+
+redis:
+	@scripts/install.sh redis
+
+.venv/bin/pip:
+	@PYTHON=$(PYTHON) scripts/install.sh venv
+	$(PYTHON) -m venv .venv
+
+.venv/installed: requirements.lock pyproject.toml | .venv/bin/pip
+	$(BIN)/pip install --quiet --require-hashes -r requirements.lock
+	$(BIN)/pip install --quiet --no-deps -e .
+	@touch $@
+
+.venv/developing: requirements-dev.lock .venv/installed
+	$(BIN)/pip install --quiet -r requirements-dev.lock
+	@touch $@
+
+# Needs uv. Run it after changing a dependency in pyproject.toml.
+COMPILE := uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml
+lock:
+	$(COMPILE) --generate-hashes -o requirements.lock
+	$(COMPILE) --group dev -c requirements.lock -o requirements-dev.lock

@@ -1,0 +1,234 @@
+"""Every setting, declared once. Flags, environment variables and docs/settings.md come from here."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import platformdirs
+
+KIB = 1024
+MIB = 1024 * KIB
+LOCAL_URL = "http://127.0.0.1:8750"
+
+
+@dataclass(frozen=True)
+class About:
+    """What the command line and the reference page know of a setting."""
+
+    group: str
+    help: str
+    unit: str = ""
+    env: str = ""
+    least: float = 0.001
+    most: float = 1e12
+    choices: tuple[str, ...] = ()
+
+
+def _setting(
+    default: Any, group: str, help: str, unit: str = "", *, secret: bool = False, **more: Any
+) -> Any:
+    about = About(group, help, unit, **more)
+    return dataclasses.field(default=default, repr=not secret, metadata={"about": about})
+
+
+# fmt: off
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """A relay's or a writer's configuration. Raises ValueError, naming the flag, for a bad value."""
+
+    redis: str = _setting(
+        "", "redis", "Redis to use. Without it, the embedded one in the data folder.", "URL", secret=True)
+    redis_password: str = _setting(
+        "", "redis", "Redis password, if the URL has none.", "TEXT", secret=True)
+    redis_password_file: str = _setting(
+        "", "redis", "File that holds the Redis password.", "FILE")
+    sentinel_password: str = _setting(
+        "", "redis", "Password of the Sentinels themselves.", "TEXT", secret=True)
+    sentinel_password_file: str = _setting(
+        "", "redis", "File that holds the Sentinels' password.", "FILE")
+    redis_timeout: float = _setting(
+        5.0, "redis", "Silence after which a Redis connection counts as dead.", "SECONDS")
+    prefix: str = _setting(
+        "relay", "redis", "First part of every Redis key.", "TEXT")
+    data_dir: str = _setting(
+        "", "redis", "Folder of the embedded Redis. Without it, acp-relay in your data folder.", "DIR")
+
+    retention: float = _setting(
+        7 * 86400.0, "log", "How long a session is kept after its last append.", "SECONDS")
+    max_frames: int = _setting(
+        1_000_000, "log", "Newest frames that a session keeps.", "N")
+    max_frame_bytes: int = _setting(
+        16 * MIB, "log", "Largest frame.", "BYTES")
+    max_depth: int = _setting(
+        128, "log", "Deepest nesting of objects and arrays in a frame.", "N", least=8, most=500)
+    min_replicas: int = _setting(
+        0, "log", "Redis replicas that must have an append before it is acknowledged.", "N", least=0)
+    lease: float = _setting(
+        15.0, "log", "How long a Publisher holds its turn without renewing.", "SECONDS", most=86400)
+    turn_timeout: float = _setting(
+        600.0, "log", "How long a turn without a lease may go without an append.", "SECONDS")
+    cancel_timeout: float = _setting(
+        30.0, "log", "How long a turn may run on after a cancel.", "SECONDS")
+
+    url: str = _setting(
+        "", "client", f"Relay to talk to. Without it, {LOCAL_URL}.", "URL")
+    token: str = _setting(
+        "", "client", "Token to show the relay.", "JWT", secret=True)
+    token_file: str = _setting(
+        "", "client", "File that holds the token. It is read again for each request.", "FILE")
+
+    publish_timeout: float = _setting(
+        60.0, "publisher", "How long a writer retries before it gives frames up.", "SECONDS")
+    publish_buffer_bytes: int = _setting(
+        32 * MIB, "publisher", "Unacknowledged frames that a writer holds. It keeps as many "
+        "acknowledged ones, to repair a failover.", "BYTES")
+
+    host: str = _setting(
+        "127.0.0.1", "server", "Address to listen on.", "ADDRESS")
+    # Kubernetes fills RELAY_PORT and RELAY_METRICS_PORT for Services of those names.
+    port: int = _setting(
+        8750, "server", "Port to listen on; 0 picks a free one.", "PORT",
+        env="RELAY_LISTEN_PORT", least=0, most=65535)
+    metrics_port: int = _setting(
+        0, "server", "Serve /metrics on this port alone; 0 keeps it on the main one.", "PORT",
+        env="RELAY_METRICS_LISTEN_PORT", least=0, most=65535)
+    heartbeat: float = _setting(
+        15.0, "server", "Silence after which a stream gets a heartbeat.", "SECONDS")
+    queue_timeout: float = _setting(
+        60.0, "server", "How long a prompt waits for a worker.", "SECONDS")
+    drain_delay: float = _setting(
+        2.0, "server", "How long a replica keeps serving, unready, after SIGTERM.", "SECONDS", least=0)
+    drain_seconds: float = _setting(
+        10.0, "server", "Time over which it then closes its streams.", "SECONDS", least=0)
+    viewer: bool = _setting(
+        True, "server", "Serve the viewer at /.")
+
+    allow_anonymous: bool = _setting(
+        False, "access", "Serve other hosts than this one with no credentials configured.")
+    cors_origin: tuple[str, ...] = _setting(
+        (), "access", "Web origin that may call the relay, or *.", "ORIGIN")
+    jwks_url: str = _setting(
+        "", "access", "Where the public keys that sign tokens are published.", "URL")
+    access_keys: str = _setting(
+        "", "access", "JSON list of DataWorks access keys.", "FILE")
+
+    jwt_secret: tuple[str, ...] = _setting(
+        (), "tokens", "HS256 secret of 32 bytes or more. The first signs; all verify.", "TEXT", secret=True)
+    jwt_secret_file: str = _setting(
+        "", "tokens", "File of such secrets, one a line.", "FILE")
+    jwt_issuer: str = _setting(
+        "", "tokens", "The iss claim that a token must have.", "TEXT")
+    jwt_audience: str = _setting(
+        "", "tokens", "The aud claim that a token must have.", "TEXT")
+
+    max_body_bytes: int = _setting(
+        32 * MIB, "limits", "Largest request body.", "BYTES")
+    max_batch_frames: int = _setting(
+        10_000, "limits", "Most frames in one request.", "N")
+    max_header_bytes: int = _setting(
+        32 * KIB, "limits", "Largest request line plus headers.", "BYTES")
+    header_timeout: float = _setting(
+        10.0, "limits", "Time a client has to send its headers.", "SECONDS")
+    body_timeout: float = _setting(
+        60.0, "limits", "Time a client has to send its body.", "SECONDS")
+    max_streams: int = _setting(
+        20_000, "limits", "Most open streams on a replica.", "N")
+    max_streams_per_subject: int = _setting(
+        200, "limits", "Most open streams on a replica for one token subject.", "N")
+    stall_timeout: float = _setting(
+        60.0, "limits", "How long a reader that takes nothing keeps its socket.", "SECONDS")
+    max_buffered_bytes: int = _setting(
+        128 * MIB, "limits", "Memory for request bodies, and as much again for output that readers "
+        "have not taken.", "BYTES")
+    max_prompts_per_minute: int = _setting(
+        60, "limits", "Most prompts from one token subject, across replicas.", "N")
+
+    max_turns: int = _setting(
+        8, "worker", "Most turns that a worker runs at once.", "N")
+    max_agents: int = _setting(
+        32, "worker", "Most agent processes that a worker keeps.", "N")
+    idle_timeout: float = _setting(
+        900.0, "worker", "How long an idle session keeps its agent process.", "SECONDS")
+    max_turn_seconds: float = _setting(
+        7200.0, "worker", "Longest turn that a worker runs.", "SECONDS")
+    permission_timeout: float = _setting(
+        1800.0, "worker", "How long a turn waits for the answer to a request.", "SECONDS")
+    worker_drain_seconds: float = _setting(
+        300.0, "worker", "How long running turns may go on after SIGTERM.", "SECONDS", least=0)
+
+    log_format: str = _setting(
+        "text", "logging", "Logs for people or as JSON Lines.", choices=("text", "json"))
+    log_level: str = _setting(
+        "info", "logging", "Least severe level to log.", choices=("debug", "info", "warning", "error"))
+    # fmt: on
+
+    def __post_init__(self) -> None:
+        for name, field in FIELDS.items():
+            value, facts = getattr(self, name), about(name)
+            if isinstance(field.default, tuple):
+                object.__setattr__(self, name, (value,) if isinstance(value, str) else tuple(value))
+            elif type(field.default) in (int, float) and not facts.least <= value <= facts.most:
+                least = math.ceil(facts.least) if type(field.default) is int else facts.least
+                raise ValueError(f"{flag(name)} must be from {least} to {facts.most:.0f}, not {value}")
+            elif facts.choices and value not in facts.choices:
+                raise ValueError(f"{flag(name)} must be one of {', '.join(facts.choices)}")
+        if not self.prefix or set(self.prefix) & set("{}* "):
+            raise ValueError("--prefix must not be empty or hold a brace, a star or a space")
+
+    @classmethod
+    def from_env(cls, **overrides: Any) -> Self:
+        """Settings from the RELAY_* variables; keyword arguments win."""
+        found = {name: text for name in FIELDS if (text := os.environ.get(variable(name)))}
+        return cls(**{name: _parse(name, text) for name, text in found.items()} | overrides)
+
+
+FIELDS: Mapping[str, dataclasses.Field[Any]] = {field.name: field for field in dataclasses.fields(Settings)}
+
+
+def about(name: str) -> About:
+    facts: About = FIELDS[name].metadata["about"]
+    return facts
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def variable(name: str) -> str:
+    return about(name).env or "RELAY_" + name.upper()
+
+
+def _parse(name: str, text: str) -> Any:
+    kind: type = type(FIELDS[name].default)
+    try:
+        if kind is bool:
+            return {"true": True, "1": True, "false": False, "0": False}[text.lower()]
+        return text.split() if kind is tuple else kind(text)
+    except (KeyError, ValueError):
+        wanted = {bool: "true or false", int: "a whole number", float: "a number"}[kind]
+        raise ValueError(f"{variable(name)} must be {wanted}, not {text!r}") from None
+
+
+def read_file(settings: Settings, name: str) -> str:
+    """The text of the file that a setting names, without the blank space that editors add."""
+    path = getattr(settings, name)
+    try:
+        return Path(path).read_text("utf-8-sig").strip()
+    except OSError as error:
+        raise ValueError(f"{flag(name)}: cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ValueError(f"{flag(name)}: {path} is not UTF-8") from None
+
+
+def secret(settings: Settings, name: str) -> str:
+    """A secret given either directly or by its `_file` twin."""
+    given: str = getattr(settings, name)
+    return given or (read_file(settings, f"{name}_file") if getattr(settings, f"{name}_file") else "")
+
+
+def data_folder(settings: Settings) -> Path:
+    return Path(settings.data_dir or platformdirs.user_data_dir("acp-relay")).expanduser().absolute()

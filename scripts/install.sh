@@ -1,0 +1,60 @@
+#!/usr/bin/env bash
+# Installs the programs that a make target needs, if they are missing.
+# Debian's packages go on the system. The rest go in a cache folder that the tests look in.
+set -euo pipefail
+
+tools=${RELAY_TEST_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/acp-relay-tools}
+PATH=$PATH:/usr/sbin
+
+debian() {
+  if ! command -v apt-get >/dev/null; then
+    echo "Please install: $*" >&2
+    exit 1
+  fi
+  local missing=() sudo=()
+  for package; do
+    dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || missing+=("$package")
+  done
+  [ ${#missing[@]} -gt 0 ] || return 0
+  [ "$(id -u)" = 0 ] || sudo=(sudo)
+  echo "Installing ${missing[*]}"
+  "${sudo[@]}" apt-get update -qq
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+conda() {
+  local name=$1
+  shift
+  [ -e "$tools/$name/done" ] && return 0
+  if ! command -v micromamba >/dev/null; then
+    echo "Please install micromamba, which fetches these from conda-forge: $*" >&2
+    exit 1
+  fi
+  echo "Installing $*"
+  rm -rf "${tools:?}/$name"
+  micromamba create --yes --quiet --prefix "$tools/$name" --channel conda-forge "$@" >/dev/null
+  touch "$tools/$name/done"
+}
+
+redis() {
+  command -v redis-server >/dev/null || command -v valkey-server >/dev/null || debian redis-server
+}
+
+case $1 in
+  venv) "${PYTHON:-python3}" -c 'import ensurepip' 2>/dev/null || debian python3 python3-venv ;;
+  redis) redis ;;
+  chaos) redis && { command -v haproxy >/dev/null || debian haproxy; } ;;
+  bench) redis && debian nginx-light libnginx-mod-nchan ;;
+  tools)
+    redis
+    debian curl openssl haproxy nginx-light libnginx-mod-nchan prometheus chromium
+    command -v npm >/dev/null || debian nodejs npm
+    conda kubernetes kubernetes-helm kubernetes-server kubernetes-client etcd docker-compose
+    conda redis8 'redis-server>=8'
+    conda valkey valkey-server
+    conda fast-agent python=3.13 pip
+    [ -x "$tools/fast-agent/bin/fast-agent" ] || "$tools/fast-agent/bin/python" -m pip install --quiet fast-agent-mcp
+    [ -d "$tools/npm/node_modules/redis" ] ||
+      npm install --silent --prefix "$tools/npm" @agentclientprotocol/sdk@1.9.0 zod@4 typescript@5 redis@5
+    ;;
+esac
