@@ -1,0 +1,70 @@
+"""What a numbered writer says with an append and what it is told, directly or over HTTP."""
+
+import re
+from collections.abc import Mapping
+from urllib.parse import quote, unquote
+
+import msgspec
+
+from relay.protocol.errors import RelayError
+
+_WRITER = re.compile(rb"([0-9a-f]{1,32}) ([1-9][0-9]{0,12})")
+_NUMBER = re.compile(rb"[0-9]{1,16}")
+_MAX_LEASE_MS = 86_400_000
+
+
+class Writer(msgspec.Struct, gc=False):
+    id: str
+    name: str
+    """Shown to other writers while this one holds the lease."""
+    number: int
+    """Of the batch's first frame, counted from 1. For an empty batch, of the next frame."""
+    lease: float = 0.0
+    """Seconds to hold the turn that runs after this batch; 0 for a writer that is in no turn."""
+    hole: bool = False
+    """Whether frames before `number` that the log lacks are lost for good."""
+    heard: int = 0
+    """The offset of the last answer that the writer was told of."""
+
+    def headers(self) -> dict[str, str]:
+        return {
+            "Relay-Writer": f"{self.id} {self.number}",
+            "Relay-Name": quote(self.name, errors="replace"),
+            "Relay-Lease": str(round(self.lease * 1000)),
+            "Relay-Hole": str(int(self.hole)),
+            "Relay-Heard": str(self.heard),
+        }
+
+    @classmethod
+    def from_headers(cls, headers: Mapping[bytes, bytes]) -> "Writer | None":
+        if (identity := headers.get(b"relay-writer")) is None:
+            return None
+        numbers = [headers.get(name, b"0") for name in (b"relay-lease", b"relay-hole", b"relay-heard")]
+        if not (match := _WRITER.fullmatch(identity)) or not all(map(_NUMBER.fullmatch, numbers)):
+            raise RelayError(
+                "bad_request", "the Relay-* headers are malformed; they are private to Publisher"
+            )
+        lease_ms, hole, heard = map(int, numbers)
+        name = unquote(headers.get(b"relay-name", b""))[:200]
+        return cls(
+            match[1].decode(), name, int(match[2]), min(lease_ms, _MAX_LEASE_MS) / 1000, hole > 0, heard
+        )
+
+
+class Ack(msgspec.Struct, gc=False):
+    offset: int = 0
+    turn: int | None = None
+    """The turn that runs after the append."""
+    cancelled: bool = False
+    prompt_id: str = ""
+    """The JSON id of that turn's prompt."""
+    replies: list[str] = []
+    """For the lease's holder: answers to its requests, up to offset `heard`."""
+    heard: int = 0
+    after: int = 0
+    """For a prompt: the offset before it."""
+    replayed: bool = False
+    """Whether this repeats the answer to an earlier request with the same Idempotency-Key."""
+    retention: float = 0.0
+    expected: int = 0
+    """If not 0, nothing was stored: the log lacks the writer's frames from this number on."""

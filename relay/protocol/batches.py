@@ -1,0 +1,111 @@
+"""A body or a file of frames: one frame, a JSON array, or JSON Lines."""
+
+import codecs
+import io
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain
+
+import msgspec
+
+from relay.protocol import frames, jsontext
+from relay.protocol.errors import RelayError
+from relay.protocol.frames import Frame, Limits
+
+# A bracket, a string, or a comma: all it takes to find where an array's items end.
+_TOKEN = re.compile(rb'[\[\]{},]|"(?:[^"\\\n]++|\\.)*+"?')
+_BYTE = re.compile(r"\(byte (\d+)\)")
+
+
+def parse_body(body: bytes, limits: Limits, max_frames: int) -> list[Frame]:
+    """Every frame of a request body, or an error that names the line."""
+    batch: list[Frame] = []
+    for frame in parse_lines(io.BytesIO(body), limits):
+        if len(batch) == max_frames:
+            raise RelayError("too_large", f"the body has more than {max_frames} frames (--max-batch-frames)")
+        batch.append(frame)
+    return batch
+
+
+def parse_lines(lines: Iterable[bytes], limits: Limits) -> Iterator[Frame]:
+    """Frames as their lines arrive. An array, or a frame spread over lines, is read to its end first."""
+    source = iter(lines)
+    first = True
+    for number, line in enumerate(source, 1):
+        if line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise RelayError("invalid_frame", f"line {number}: not UTF-8 but UTF-16; save it as UTF-8")
+        line = line.removeprefix(codecs.BOM_UTF8)
+        if not (text := line.strip()):
+            continue
+        if first and text.startswith(b"["):
+            yield from _array(b"".join(chain([line], source)), number, limits)
+        elif first and text.endswith((b"{", b"[", b",", b":")) and len(text) <= limits.frame_bytes:
+            yield _frame(b"".join(chain([line], source)).strip(), number, limits)
+        else:
+            yield _frame(text, number, limits)
+        first = False
+
+
+def _frame(text: bytes, line: int, limits: Limits) -> Frame:
+    try:
+        return frames.parse(text, limits)
+    except RelayError as error:
+        if at := _BYTE.search(error.detail):
+            line += text.count(b"\n", 0, int(at[1]))
+        raise RelayError(error.code, f"line {line}: {error}") from None
+
+
+def _array(text: bytes, line: int, limits: Limits) -> Iterator[Frame]:
+    """Items one at a time, so that those before a bad one count and a huge array is refused early."""
+    depth = start = counted = 0
+    empty = True
+    for token in _TOKEN.finditer(text):
+        symbol = text[token.start()]
+        if symbol in b"[{":
+            depth += 1
+            if depth == 1:
+                start = token.end()
+            elif depth > limits.depth + 1:
+                break
+        elif depth == 1 and symbol in b",]":
+            item = text[start : token.start()].lstrip()
+            begin = token.start() - len(item)
+            line, counted = line + text.count(b"\n", counted, begin), begin
+            if item or not empty or symbol == ord(","):
+                yield _frame(item.rstrip(), line, limits)
+            start, empty = token.end(), False
+            if symbol == ord("]"):
+                if not (rest := text[start:].lstrip()):
+                    return
+                line += text.count(b"\n", counted, len(text) - len(rest))
+                raise RelayError("invalid_frame", f"line {line}: not JSON: text follows the array")
+        elif symbol in b"]}":
+            depth -= 1
+            if depth == 0:
+                break
+    item = text[start:].lstrip()
+    line += text.count(b"\n", counted, len(text) - len(item))
+    if depth > limits.depth:
+        raise RelayError(
+            "invalid_frame", f"line {line}: nested deeper than {limits.depth} levels (--max-depth)"
+        )
+    _frame(item.rstrip(), line, limits)
+    raise RelayError("invalid_frame", f"line {line}: not JSON: the array is not closed")
+
+
+def parse_object(body: bytes, depth: int, what: str = "the body") -> dict[str, msgspec.Raw]:
+    """The members of a JSON object that a client sent, as masked text. No body is an empty object."""
+    try:
+        line = jsontext.one_line(jsontext.mask(body.decode("utf-8-sig").strip().encode() or b"{}"))
+        if jsontext.deeper_than(line, depth):
+            raise RecursionError
+        members = msgspec.json.decode(line, type=dict[str, msgspec.Raw])
+    except UnicodeDecodeError:
+        raise RelayError("bad_request", f"{what} is not UTF-8") from None
+    except RecursionError:
+        raise RelayError(
+            "bad_request", f"{what} is nested deeper than {depth} levels (--max-depth)"
+        ) from None
+    except msgspec.DecodeError as error:
+        raise RelayError("bad_request", f"{what} is not a JSON object: {error}") from None
+    return {name: value for name, value in members.items() if bytes(value) != b"null"}

@@ -1,0 +1,73 @@
+"""Joins adjacent text chunks that differ in nothing but their text."""
+
+from collections.abc import Iterable
+
+from relay.protocol import jsontext, turns
+from relay.protocol.entries import Entry
+
+MAX_TEXT_BYTES = 256 * 1024  # a reader holds one run in memory
+
+
+class Compactor:
+    """Holds back the run it is in, so that a run can span pages. A run has its last chunk's offset."""
+
+    def __init__(self) -> None:
+        self._before = self._after = b""
+        self._texts: list[bytes] = []
+        self._size = 0
+        self._last: Entry | None = None
+
+    def add(self, entries: Iterable[Entry]) -> list[Entry]:
+        done: list[Entry] = []
+        for entry in entries:
+            if not self._extend(entry):
+                done += self.flush()
+                if entry.mark == turns.CONTENT and (around := _around_text(entry.frame)):
+                    self._before, self._after = around
+                    self._take(entry)
+                else:
+                    done.append(entry)
+        return done
+
+    def flush(self) -> list[Entry]:
+        if (last := self._last) is None:
+            return []
+        frame = b"".join([self._before, *self._texts, self._after])
+        self._texts, self._size, self._last = [], 0, None
+        return [Entry(last.position, frame, last.turn, last.mark)]
+
+    def _extend(self, entry: Entry) -> bool:
+        frame = entry.frame
+        if (
+            self._last is None
+            or self._size + len(frame) > MAX_TEXT_BYTES
+            or not (frame.startswith(self._before) and frame.endswith(self._after))
+            or not jsontext.is_string(frame[len(self._before) - 1 : 1 - len(self._after)])
+        ):
+            return False
+        self._take(entry)
+        return True
+
+    def _take(self, entry: Entry) -> None:
+        text = entry.frame[len(self._before) : -len(self._after)]
+        self._texts.append(text)
+        self._size += len(text)
+        self._last = entry
+
+
+def _around_text(frame: bytes) -> tuple[bytes, bytes] | None:
+    """A text chunk's bytes up to its text's opening quote, and from the closing one."""
+    masked = jsontext.mask(frame)
+    params = jsontext.members(masked).get("params", b"")
+    update = jsontext.members(jsontext.members(params).get("update", b""))
+    content = jsontext.members(update.get("content", b""))
+    kind = jsontext.string(update.get("sessionUpdate")) or ""
+    text = bytes(content.get("text", b""))
+    if not kind.endswith("_chunk") or jsontext.string(content.get("type")) != "text" or text[:1] != b'"':
+        return None
+    # Where the same member stands twice (in `_meta`, say), we cannot tell which is the text.
+    member = b'"text":' + text
+    if masked.count(member) != 1:
+        return None
+    end = masked.index(member) + len(member)
+    return frame[: end - len(text) + 1], frame[end - 1 :]

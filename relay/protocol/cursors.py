@@ -1,0 +1,19 @@
+"""The cursor check: can a reader go on from where it says it is?"""
+
+from typing import Literal
+
+from relay.protocol.entries import Extent
+from relay.protocol.offsets import Position
+
+
+def check(cursor: Position, extent: Extent) -> Literal["ok", "gap", "reset"]:
+    """`gap` runs through `extent.removed`.
+
+    A reset is total. During a failover two primaries interleave their offsets, so an offset that both
+    histories seem to share says nothing of what came before it, and no partial rewind is sound.
+    """
+    if extent.has_cursor or cursor == extent.removed:
+        return "ok"
+    if cursor == 0 or extent.first <= cursor < extent.removed:
+        return "gap"
+    return "reset"

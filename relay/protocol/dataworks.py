@@ -1,0 +1,177 @@
+"""The DataWorks dialect: the same events, in the envelope of `LoadAgentSession`.
+
+Its SDKs set the rules. Lines are ASCII, because the sync parser loses a character that straddles a read.
+Every block has exactly one non-empty `data:` line, or is a comment.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from relay.protocol import frames, jsontext, turns
+from relay.protocol.entries import Batch, Entry
+from relay.protocol.offsets import Position, spell
+from relay.protocol.reading import End, Event, Frames, Gap, Live, Reset, Retry
+from relay.protocol.sse import HEARTBEAT
+
+NOT_FOUND = {"code": 400, "errorCode": "0x50000000001", "message": "not exist session", "data": None}
+REAL_OFFSETS_FROM = 10**15  # the API's own example sends 10000 for "the start"
+
+# Control characters never stand raw in JSON, so they can hold the places of what differs by request.
+_REQUEST_ID, _ID = b"\x01", b"\x02"
+_HEAD = b'id: %b\ndata: {"RequestId":"\x01","Timestamp":%d,"Jsonrpc":"2.0",'
+_CALL = _HEAD + b'"Id":\x02,"Method":%b,"Params":%b}\n\n'
+# Nearly every frame is an update with no `_meta`. This shortcut for them doubles the replay rate.
+_UPDATE = (
+    b'id: %d\ndata: {"RequestId":"\x01","Timestamp":%d,"Jsonrpc":"2.0","Id":\x02,'
+    b'"Method":"session/update","Params":%b,"_meta":{"offset":%d}}}\n\n'
+)
+
+
+def error(code: int, message: str, offset: Position | None = None) -> dict[str, Any]:
+    data = None if offset is None else {"offset": int(offset)}
+    return {"code": code, "errorCode": str(code), "message": message, "data": data}
+
+
+class DataWorks:
+    name = "dataworks"
+
+    def __init__(self, request_id: str, call_id: str, after: Position, now_ms: int) -> None:
+        self.finished = False
+        self._request_id = request_id.encode()
+        self._call_id = jsontext.to_ascii(jsontext.dumps(call_id))
+        self._position = after
+        self._now_ms = now_ms
+        self._started = self._truncated = False
+        self._ending = b""
+
+    def opening(self) -> bytes:
+        return HEARTBEAT
+
+    def shared(self, batch: Batch) -> bytes:
+        if self._truncated:
+            return self.encode([Frames(batch.entries)])
+        self._position, self._started = batch.last, True
+        return self._fill(batch.encoded(_entries))
+
+    def failure(self, failure: dict[str, Any]) -> bytes:
+        self.finished = True
+        return self._fill(self._closing(b"", b'"Error":' + jsontext.dumps(failure)))
+
+    def encode(self, events: Sequence[Event]) -> bytes:
+        closes = bool(events) and events[-1] in (End("idle"), End("turn"), End("closed"))
+        last = max((index for index, event in enumerate(events) if isinstance(event, Frames)), default=-1)
+        out = []
+        for index, event in enumerate(events):
+            if isinstance(event, Frames):
+                out.append(self._frames(event.entries, closes and index == last))
+            else:
+                out.append(self._notice(event))
+            if self.finished:
+                break
+        return b"".join(out)
+
+    def _frames(self, entries: Sequence[Entry], closes: bool) -> bytes:
+        self._position, self._started = entries[-1].position, True
+        self._ending = next((e.frame for e in reversed(entries) if e.mark == turns.END), self._ending)
+        if closes and entries[-1].mark == turns.END and not _split(entries[-1].frame).method:
+            entries = entries[:-1]  # it is sent as the closing frame
+        marked = b""
+        while self._truncated and entries:
+            marked += _entry(entries[0], {"truncated": True})
+            self._truncated, entries = b'"Params":' not in marked, entries[1:]
+        return self._fill(jsontext.to_ascii(marked) + _entries(entries))
+
+    def _notice(self, event: Event) -> bytes:
+        match event:
+            case Live(position, session):
+                self._position, self._ending = position, session.ending
+            case Gap(0, through) if not self._started:
+                self._position, self._truncated = through, True
+            case Gap(_, through):
+                return self.failure(error(410, "frames are gone; go on from data.offset", through))
+            case Reset():
+                return self.failure(error(409, "the offset is not in this session; load it again", 0))
+            case End("idle" | "turn" | "closed"):
+                head = b"id: %b\n" % spell(self._position) if self._position else b""
+                return self._fill(self._closing(head, _outcome(self._ending)))
+            case End("deleted" | "expired" | "not_found"):
+                return self.failure(NOT_FOUND)
+            case End(reason) | Retry(_, reason):
+                return self.failure(error(503, f"stopped early: {reason}", self._position))
+        return b""
+
+    def _closing(self, head: bytes, outcome: bytes) -> bytes:
+        at = int(self._position) // 1000 if head else self._now_ms
+        data = b'data: {"RequestId":"\x01","Timestamp":%d,"Jsonrpc":"2.0","Id":\x02,%b}\n\n' % (at, outcome)
+        return head + jsontext.to_ascii(data)
+
+    def _fill(self, template: bytes) -> bytes:
+        return template.replace(_REQUEST_ID, self._request_id).replace(_ID, self._call_id)
+
+
+def _split(frame: bytes) -> frames.Message:
+    return frames.split(jsontext.mask(frame))
+
+
+def _entries(entries: Sequence[Entry]) -> bytes:
+    out = []
+    for entry in entries:
+        frame, at = entry.frame, entry.position
+        if entry.mark == turns.CONTENT and type(at) is int and b"_meta" not in frame and b"\\u" not in frame:
+            out.append(_UPDATE % (at, at // 1000, bytes(frames.split(frame).params)[:-1], at))
+        else:
+            out.append(_entry(entry, {}))
+    return jsontext.to_ascii(b"".join(out))
+
+
+def _entry(entry: Entry, meta: dict[str, Any]) -> bytes:
+    message, offset = _split(entry.frame), int(entry.position)
+    head = (spell(entry.position), offset // 1000)
+    if entry.mark == turns.PROMPT:
+        return _prompt(entry, message.params, meta)
+    if entry.mark in turns.FROM_CLIENT:
+        return b""
+    if not message.method:
+        return _HEAD % head + _outcome(entry.frame) + b"}\n\n" if entry.mark == turns.END else b""
+    meta = {"offset": offset, **meta, **({"requestId": message.id} if message.id else {})}
+    params = _with_meta(jsontext.members(message.params), meta)
+    return jsontext.unmask(_CALL % (*head, bytes(message.method), params))
+
+
+def _prompt(entry: Entry, params: Raw, meta: dict[str, Any]) -> bytes:
+    """Only the last block has the entry's offset, so a resume from among them repeats the whole prompt."""
+    members = jsontext.members(params)
+    try:
+        blocks = msgspec.json.decode(members.pop("prompt", b""), type=list[Raw])
+    except msgspec.DecodeError:
+        return b""
+    out = []
+    for number, block in enumerate(blocks, 1):
+        at = entry.position if number == len(blocks) else entry.prev
+        update = {"sessionUpdate": "user_message_chunk", "content": block}
+        shown = _with_meta({**members, "update": update}, {"offset": int(at), **meta})
+        out.append(_CALL % (spell(at), int(entry.position) // 1000, b'"session/update"', shown))
+        meta = {}
+    return jsontext.unmask(b"".join(out))
+
+
+def _with_meta(params: dict[str, Any], meta: dict[str, Any]) -> bytes:
+    return msgspec.json.encode({**params, "_meta": {**jsontext.members(params.get("_meta", b"")), **meta}})
+
+
+def _outcome(ending: bytes) -> bytes:
+    """The `Result` or `Error` member for a frame that ended a turn."""
+    message = _split(ending or b"{}")
+    if frames.is_error(message):
+        failure = bytes(message.error)
+        # The SDK's model takes only an object.
+        return jsontext.unmask(
+            b'"Error":' + (failure if failure[:1] == b"{" else b'{"message":%b}' % failure)
+        )
+    if message.result:
+        return jsontext.unmask(b'"Result":' + bytes(message.result))
+    update = jsontext.members(jsontext.members(message.params).get("update", b""))
+    return jsontext.unmask(b'"Result":{"stopReason":%b}' % bytes(update.get("stopReason", b'"end_turn"')))

@@ -1,0 +1,57 @@
+"""Why something was refused. One code names the cause in Python, over HTTP and in the metrics."""
+
+STATUS = {
+    "bad_request": 400,
+    "invalid_frame": 400,
+    "unauthorized": 401,
+    "forbidden": 403,
+    "foreign_origin": 403,
+    "not_found": 404,
+    "method_not_allowed": 405,
+    "too_slow": 408,
+    "bare_session": 409,
+    "closed": 409,
+    "exists": 409,
+    "lease_held": 409,
+    "newer_format": 409,
+    "not_pending": 409,
+    "turn_ended": 409,
+    "turn_running": 409,
+    "deleted": 410,
+    "too_large": 413,
+    "invalid_reply": 422,
+    "key_reused": 422,
+    "rate_limited": 429,
+    "headers_too_large": 431,
+    "internal": 500,
+    "not_stored": 503,
+    "overloaded": 503,
+    "unavailable": 503,
+    "redis_full": 507,
+}
+
+
+class RelayError(Exception):
+    """Something was refused or failed. `code` names the cause, as in the HTTP API's problem documents."""
+
+    def __init__(self, code: str, detail: str, *, retry_after: int = 1) -> None:
+        super().__init__(code, detail)
+        self.code = code
+        self.detail = detail
+        self._retry_after = retry_after
+
+    def __str__(self) -> str:
+        return self.detail
+
+
+def status(error: RelayError) -> int:
+    return STATUS.get(error.code, 500)
+
+
+def is_passing(error: RelayError) -> bool:
+    """Whether the same request may succeed later."""
+    return status(error) in (408, 429, 503, 507)
+
+
+def retry_after(error: RelayError) -> int | None:
+    return error._retry_after if is_passing(error) else None

@@ -1,0 +1,96 @@
+"""JSON handled as text, so that numbers, escapes and key order come out as they went in.
+
+JavaScript agents write a lone surrogate escape when a chunk splits an emoji, and msgspec refuses those.
+`mask` hides the backslash of each surrogate escape as 0xFF, which UTF-8 never holds and which msgspec
+passes over in any string it need not decode. `unmask` puts it back. Lengths do not change.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from itertools import accumulate
+from typing import Any
+
+import msgspec
+
+_MAYBE_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+_ESCAPE = re.compile(rb"\\\\|\\(u[dD][89a-fA-F][0-9a-fA-F]{2})")
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"')
+_NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_STEP = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
+# Clients that use str.splitlines() take these for line ends.
+_LINE_BREAKS = [(c.encode(), b"\\u%04x" % ord(c)) for c in "\x85\u2028\u2029"]
+
+_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+
+def mask(text: bytes) -> bytes:
+    if not _MAYBE_SURROGATE.search(text):
+        return text
+    return _ESCAPE.sub(lambda escape: b"\xff" + escape[1] if escape[1] else escape[0], text)
+
+
+def unmask(text: bytes) -> bytes:
+    return text.replace(b"\xff", b"\\")
+
+
+def one_line(text: bytes) -> bytes:
+    """Masked JSON without whitespace between tokens or anything like a line end."""
+    line = msgspec.json.format(text, indent=-1)
+    if not line.isascii():
+        for character, escape in _LINE_BREAKS:
+            line = line.replace(character, escape)
+    return line
+
+
+def deeper_than(text: bytes, limit: int) -> bool:
+    if text.count(b"[") + text.count(b"{") <= limit:
+        return False
+    brackets = _STRING.sub(b"", text).translate(None, _NOT_BRACKETS)
+    return max(accumulate(map(_STEP.__getitem__, brackets)), default=0) > limit
+
+
+def is_string(text: bytes) -> bool:
+    return _STRING.fullmatch(text) is not None
+
+
+def members(text: bytes | msgspec.Raw) -> dict[str, msgspec.Raw]:
+    """The members of a masked JSON object, still as text. Anything else has none."""
+    try:
+        return _members(text)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return {}
+
+
+def string(text: bytes | msgspec.Raw | None) -> str | None:
+    """The value of a masked JSON string. Anything else has none."""
+    try:
+        return None if text is None else msgspec.json.decode(text, type=str)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None
+
+
+def to_ascii(text: bytes) -> bytes:
+    if text.isascii():
+        return text
+    return _NOT_ASCII.sub(lambda run: json.dumps(run[0])[1:-1], text.decode()).encode()
+
+
+def plain(value: Any) -> dict[str, Any]:
+    """A mapping, or a Pydantic model with the field names that it has on the wire, as a dict."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if not hasattr(value, "model_dump"):
+        raise TypeError(f"{type(value).__name__} cannot be written as JSON")
+    return dict(value.model_dump(mode="json", by_alias=True, exclude_none=True))
+
+
+_encode = msgspec.json.Encoder(enc_hook=plain).encode
+
+
+def dumps(value: Any) -> bytes:
+    try:
+        return _encode(value)
+    except UnicodeEncodeError:  # a lone surrogate
+        return json.dumps(value, separators=(",", ":"), default=plain).encode()

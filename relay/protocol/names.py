@@ -1,0 +1,32 @@
+"""What may name a session or an agent pool, and the patterns that select sessions."""
+
+import re
+from collections.abc import Iterable
+
+from relay.protocol.errors import RelayError
+
+# Braces would break the Cluster hash tag, and the star belongs to patterns and to our own keys.
+_NAME = re.compile(r"[^/{}*\s\x00-\x1f\x7f-\x9f\ud800-\udfff]{1,200}")
+BAD_NAME = "has 1 to 200 characters, none of them / { } *, whitespace or control"
+
+
+def check_name(name: object, what: str = "a session id") -> str:
+    if isinstance(name, str) and _NAME.fullmatch(name):
+        return name
+    raise RelayError("bad_request", f"{what} {BAD_NAME}")
+
+
+def matches(patterns: Iterable[str], session: str) -> bool:
+    """A pattern is a session id, or a prefix followed by a star."""
+    return any(session.startswith(p[:-1]) if p.endswith("*") else session == p for p in patterns)
+
+
+def narrow(patterns: Iterable[str], prefix: str) -> list[str]:
+    """Patterns for what `patterns` match and also starts with `prefix`."""
+    narrowed = set()
+    for pattern in patterns:
+        if matches([pattern], prefix) and pattern.endswith("*"):
+            return [prefix + "*"]
+        if pattern.startswith(prefix):
+            narrowed.add(pattern)
+    return sorted(narrowed)
