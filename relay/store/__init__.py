@@ -1,0 +1,27 @@
+"""The only code that speaks Redis."""
+
+from relay.settings import Settings
+from relay.store.connections import Connections
+from relay.store.index import Index
+from relay.store.keys import Keys
+from relay.store.live import Channels
+from relay.store.log import Log
+from relay.store.writes import Writes
+
+
+class Store:
+    """One process's access to Redis. It connects when first used."""
+
+    def __init__(self, settings: Settings, *, gather: float = 0.0) -> None:
+        """Appends made within `gather` seconds of each other share one write to the socket."""
+        self.connections = Connections(settings, gather)
+        self.keys = Keys(settings.prefix, self.connections.address.database)
+        self.index = Index(self.connections, self.keys, settings)
+        self.writes = Writes(self.connections, self.keys, self.index, settings)
+        self.log = Log(self.connections, self.keys, self.writes, settings)
+        self.channels = Channels(self.connections)
+
+    async def close(self) -> None:
+        await self.index.close()
+        await self.channels.close()
+        await self.connections.close()

@@ -1,0 +1,90 @@
+"""Where Redis is, from a URL."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+from urllib.parse import quote, urlsplit
+
+from redis.asyncio.connection import AbstractConnection, Connection, parse_url
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+
+from relay.settings import Settings, data_folder, secret
+
+Node = tuple[str, int]
+
+_URL = re.compile(r"(rediss?)\+(sentinel|cluster)://([^/?]*@)?([^/?]+)([^?]*)(.*)")
+_FORMS = (
+    "redis://, rediss://, unix://, redis[s]+sentinel://HOST:PORT,…/NAME or redis[s]+cluster://HOST:PORT,…"
+)
+
+
+def embedded_socket(settings: Settings) -> Path:
+    return data_folder(settings) / "redis.sock"
+
+
+def embedded_url(settings: Settings) -> str:
+    return "unix://" + quote(str(embedded_socket(settings)))
+
+
+@dataclass
+class Address:
+    kind: Literal["single", "sentinel", "cluster"]
+    seeds: list[Node]
+    options: dict[str, Any] = field(repr=False)
+    service: str = ""
+    sentinel_password: str = field(default="", repr=False)
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Address":
+        password = secret(settings, "redis_password")
+        try:
+            address = cls._parse(settings.redis or embedded_url(settings))
+            if password:
+                address.options.setdefault("password", password)
+            address.connection(address.seeds[0])
+        except (ValueError, TypeError):
+            # The cause would quote the URL, which may hold a password.
+            raise ValueError(f"--redis is not a URL that we can read; use {_FORMS}") from None
+        address.sentinel_password = secret(settings, "sentinel_password")
+        return address
+
+    @classmethod
+    def _parse(cls, url: str) -> "Address":
+        if not (match := _URL.fullmatch(url)):
+            options = _options(url)
+            node = (options.get("path") or options.get("host", "localhost"), options.get("port", 6379))
+            return cls("single", [node], options)
+        scheme, kind, user, hosts, path, query = match.groups("")
+        parts = [urlsplit("//" + host) for host in hosts.split(",")]
+        seeds = [(p.hostname or "", p.port or (26379 if kind == "sentinel" else 6379)) for p in parts]
+        if kind == "cluster":
+            return cls("cluster", seeds, _options(f"{scheme}://{user}host{query}"))
+        service, _, database = path.strip("/").partition("/")
+        if not service:
+            raise ValueError
+        return cls("sentinel", seeds, _options(f"{scheme}://{user}host/{database}{query}"), service)
+
+    @property
+    def database(self) -> int:
+        return int(self.options.get("db", 0))
+
+    def name(self, node: Node) -> str:
+        return node[0] if "path" in self.options else f"{node[0]}:{node[1]}"
+
+    def connection(self, node: Node, *, sentinel: bool = False) -> AbstractConnection:
+        options = dict(self.options)
+        if "path" not in options:
+            options["host"], options["port"] = node
+        if sentinel:
+            options |= {"username": None, "password": self.sentinel_password or None, "db": 0}
+        # A retry by the client could store a command twice, and a Link keeps its own watch on time.
+        options |= {"retry": Retry(NoBackoff(), 0), "socket_timeout": None, "health_check_interval": 0}
+        options |= {"protocol": 2, "decode_responses": False, "socket_read_size": 256 * 1024}
+        connection: AbstractConnection = options.pop("connection_class", Connection)(**options)
+        return connection
+
+
+def _options(url: str) -> dict[str, Any]:
+    return dict(parse_url(url))

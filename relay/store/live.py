@@ -1,0 +1,112 @@
+"""Subscriptions to sharded channels, on one connection for each primary.
+
+A message is only a shortcut and may be lost. So a listener is also called, with no message, each time its
+subscription is acknowledged: whatever it missed until then is in the log.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Any
+
+from relay.protocol import turns
+from relay.protocol.entries import Batch, Entry
+from relay.protocol.offsets import unspell
+from relay.store.connections import Connections
+from relay.store.keys import slot_of
+from relay.store.link import Link
+
+Listener = Callable[[bytes], None]
+
+_ASK_AGAIN_AFTER = 1.0
+
+
+class Channels:
+    def __init__(self, connections: Connections) -> None:
+        self._connections = connections
+        self._listeners: dict[bytes, Listener] = {}
+        self._links: dict[bytes, Link] = {}
+        self._unacknowledged: dict[bytes, float] = {}
+        self._mending: asyncio.Task[None] | None = None
+        self._closed = False
+        connections.on_push = self._on_push
+        connections.on_trouble.append(self._on_trouble)
+
+    def subscribe(self, channel: bytes, listener: Listener) -> None:
+        if not self._closed:
+            self._listeners[channel] = listener
+            self._request(channel)
+            self._mend_soon()
+
+    def unsubscribe(self, channel: bytes) -> None:
+        self._listeners.pop(channel, None)
+        self._unacknowledged.pop(channel, None)
+        if link := self._links.pop(channel, None):
+            link.post(("SUNSUBSCRIBE", channel))
+
+    async def close(self) -> None:
+        self._closed = True
+        if self._mending:
+            self._mending.cancel()
+            await asyncio.wait([self._mending])
+
+    def _request(self, channel: bytes) -> None:
+        self._unacknowledged[channel] = 0.0
+        if node := self._connections.node(slot_of(channel)):
+            link = self._connections.link("live", node)
+            if (old := self._links.get(channel, link)) is not link:
+                old.post(("SUNSUBSCRIBE", channel))
+            self._links[channel] = link
+            if not link.failure:
+                link.post(("SSUBSCRIBE", channel))
+                self._unacknowledged[channel] = time.monotonic()
+
+    def _on_push(self, link: Link, reply: Any) -> None:
+        # Pongs and errors fall through. A refused subscription stays unacknowledged and is asked for again.
+        if type(reply) is not list or self._links.get(channel := reply[1]) is not link:
+            return
+        if reply[0] == b"smessage":
+            self._listeners[channel](reply[2])
+        elif reply[0] == b"ssubscribe":
+            self._unacknowledged.pop(channel, None)
+            self._listeners[channel](b"")
+        elif reply[0] == b"sunsubscribe":  # its slot has moved
+            self._unacknowledged[channel] = 0.0
+            self._mend_soon()
+
+    def _on_trouble(self) -> None:
+        for channel, link in self._links.items():
+            if link.failure:
+                self._unacknowledged[channel] = 0.0
+        self._mend_soon()
+
+    def _mend_soon(self) -> None:
+        if self._unacknowledged and not self._closed and (self._mending is None or self._mending.done()):
+            self._mending = asyncio.create_task(self._mend())
+
+    async def _mend(self) -> None:
+        while self._unacknowledged:
+            await asyncio.sleep(0.15)
+            overdue = time.monotonic() - _ASK_AGAIN_AFTER
+            for channel in [c for c, asked in self._unacknowledged.items() if asked < overdue]:
+                self._request(channel)
+
+
+def parse_message(message: bytes) -> tuple[Batch, float | None] | None:
+    """The batch in a live message and the seconds until its turn is due. None for a mere ring."""
+    head, *lines = message.split(b"\n")
+    if not lines:
+        return None
+    try:
+        prev_text, due_ms = head.split(b" ")[:2]
+        prev = unspell(prev_text)
+        entries: list[Entry] = []
+        for line in lines:
+            offset, turn, mark, frame = line.split(b" ", 3)
+            entry = Entry(int(offset), frame, int(turn), mark)
+            if mark == turns.PROMPT:
+                entry.prev = entries[-1].position if entries else prev
+            entries.append(entry)
+        return Batch(prev, entries), None if due_ms == b"-" else int(due_ms) / 1000
+    except ValueError:  # from a release that we do not know; the log will tell
+        return None
