@@ -1,0 +1,1 @@
+"""The HTTP side: a replica with no state of its own."""

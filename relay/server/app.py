@@ -1,0 +1,75 @@
+"""The relay as a Starlette app."""
+
+import contextlib
+from collections.abc import AsyncIterator
+
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from relay.protocol.errors import RelayError
+from relay.protocol.names import BAD_NAME
+from relay.server.access import Authorize
+from relay.server.calls import Endpoint
+from relay.server.problems import problem
+from relay.server.replica import Replica
+from relay.server.routes import ROUTES
+from relay.settings import Settings
+
+
+def create_app(settings: Settings | None = None, *, authorize: Authorize | None = None) -> Starlette:
+    """The relay, for any asyncio ASGI server or to mount in another app.
+
+    `settings` defaults to the RELAY_* variables. `authorize` is asked first about each request; if it
+    returns None, the credentials in the settings are tried, and without any the request gets 401.
+    """
+    return build_app(Replica(settings or Settings.from_env(), authorize))
+
+
+def build_app(replica: Replica) -> Starlette:
+    @contextlib.asynccontextmanager
+    async def lifespan(app: Starlette) -> AsyncIterator[None]:
+        replica.start()
+        try:
+            yield
+        finally:
+            await replica.close()
+
+    app = Starlette(
+        routes=[Route(path, Endpoint(replica, path, methods)) for path, methods in ROUTES.items()],
+        middleware=_cors(replica.settings.cors_origin),
+        exception_handlers={404: _no_route, 500: _failed},
+        lifespan=lifespan,
+    )
+    app.router.redirect_slashes = False
+    return app
+
+
+def _cors(origins: tuple[str, ...]) -> list[Middleware]:
+    if not origins:
+        return []
+    cors = Middleware(
+        CORSMiddleware,
+        allow_origins=origins,
+        allow_methods=("GET", "POST", "DELETE"),
+        allow_headers=("*",),
+        # With *, any site could read by a visitor's cookie.
+        allow_credentials="*" not in origins,
+        expose_headers=("Retry-After", "X-Request-Id"),
+        max_age=7200,
+    )
+    return [cors]
+
+
+async def _no_route(request: Request, error: Exception) -> Response:
+    path = request.scope.get("raw_path", b"").lower()
+    if b"/v1/sessions/" in path and (b"%2f" in path or b"/v1/sessions//" in path):
+        return problem(RelayError("bad_request", f"a session id {BAD_NAME}"))
+    return problem(RelayError("not_found", "there is no such route"))
+
+
+async def _failed(request: Request, error: Exception) -> Response:
+    return problem(RelayError("internal", "the relay failed; its log has the cause"))

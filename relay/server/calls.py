@@ -1,0 +1,164 @@
+"""One request on its way: the access check, its handler, and its refusal if there is one."""
+
+import asyncio
+import itertools
+import logging
+import re
+import secrets
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from starlette.requests import Request
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from relay.protocol.errors import RelayError, status
+from relay.protocol.names import check_name
+from relay.server import grants
+from relay.server.problems import problem
+from relay.server.replica import Replica
+
+logger = logging.getLogger("relay.request")
+
+_REQUEST_ID = re.compile(rb"[\w.-]{1,64}")
+_PROCESS, _requests = secrets.token_hex(4), itertools.count(1)
+
+
+class Call:
+    def __init__(self, replica: Replica, scope: Scope, receive: Receive) -> None:
+        self.replica = replica
+        self.scope = scope
+        self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        self.grant = grants.NOTHING
+        self.session = ""
+        self.dataworks = False
+        """Whether it came by the DataWorks API, whose signatures count nowhere else."""
+        self.rpc_id = ""
+        """The `Id` that a DataWorks answer echoes."""
+        self.body_bytes = 0
+        self._receive = receive
+        self._body: bytes | None = None
+
+    @cached_property
+    def request(self) -> Request:
+        return Request(self.scope)
+
+    @cached_property
+    def request_id(self) -> str:
+        given = self.headers.get(b"x-request-id", b"")
+        return given.decode() if _REQUEST_ID.fullmatch(given) else f"{_PROCESS}-{next(_requests)}"
+
+    def query(self, name: str) -> str | None:
+        return self.request.query_params.get(name) if self.scope["query_string"] else None
+
+    def enter(self, session: object) -> str:
+        """Name the session that this call is about, if its grant covers it."""
+        name = check_name(session)
+        grants.require_session(self.grant, name)
+        self.session = name
+        return name
+
+    async def body(self) -> bytes:
+        if self._body is None:
+            seconds = self.replica.settings.body_timeout
+            declared = self.headers.get(b"content-length", b"0")
+            self._check_size(int(declared) if declared.isdigit() else 0)
+            try:
+                async with asyncio.timeout(seconds):
+                    self._body = await self._read_body()
+            except TimeoutError:
+                raise RelayError("too_slow", f"the body took over {seconds:g} s (--body-timeout)") from None
+        return self._body
+
+    def release(self) -> None:
+        self.replica.body_bytes -= self.body_bytes
+        self.body_bytes, self._body = 0, b""
+
+    async def _read_body(self) -> bytes:
+        replica, chunks = self.replica, []
+        while True:
+            message = await self._receive()
+            if message["type"] == "http.disconnect":
+                raise RelayError("bad_request", "the client left before the end of the body")
+            chunk, more = message.get("body", b""), message.get("more_body", False)
+            chunks.append(chunk)
+            self.body_bytes += len(chunk)
+            replica.body_bytes += len(chunk)
+            self._check_size(self.body_bytes)
+            if not more:
+                return b"".join(chunks)
+            # A body that comes in one piece is never turned away for what slow senders hold.
+            if replica.body_bytes > max(replica.settings.max_buffered_bytes, self.body_bytes):
+                raise RelayError(
+                    "overloaded", "too many large bodies are on their way (--max-buffered-bytes)"
+                )
+
+    def _check_size(self, size: int) -> None:
+        if size > (limit := self.replica.settings.max_body_bytes):
+            raise RelayError("too_large", f"the body is over the limit of {limit} bytes (--max-body-bytes)")
+
+
+Handler = Callable[[Call], Awaitable[ASGIApp]]
+
+
+def refuse(call: Call, error: RelayError) -> ASGIApp:
+    return problem(error, call.request_id)
+
+
+@dataclass(frozen=True)
+class Operation:
+    """A handler cannot be routed to without naming its scope."""
+
+    scope: Literal["read", "publish", "prompt", "admin", "public"]
+    handler: Handler
+    refuse: Callable[[Call, RelayError], ASGIApp] = refuse
+
+
+Choice = Callable[[Call], Operation]
+"""Picks an operation by something other than path and method."""
+
+
+class Endpoint:
+    """The ASGI app behind one path."""
+
+    def __init__(self, replica: Replica, path: str, methods: Mapping[str, Operation | Choice]) -> None:
+        self._replica = replica
+        self._has_session = "{id}" in path
+        self._methods = {**methods, **({"HEAD": methods["GET"]} if "GET" in methods else {})}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        replica = self._replica
+        replica.start()
+        call = Call(replica, scope, receive)
+        if (chosen := self._methods.get(scope["method"])) is None:
+            allowed = ", ".join(self._methods)
+            refusal = problem(RelayError("method_not_allowed", f"this path takes {allowed}"), call.request_id)
+            refusal.headers["Allow"] = allowed
+            return await refusal(scope, receive, send)
+        operation = chosen if isinstance(chosen, Operation) else chosen(call)
+        try:
+            try:
+                replica.access.check_origin(call, operation.scope)
+                if operation.scope != "public":
+                    call.grant = await replica.access.grant(call, operation.scope)
+                if self._has_session:
+                    call.enter(scope["path_params"]["id"])
+                response = await operation.handler(call)
+            finally:
+                call.release()
+            await response(scope, receive, send)
+        except RelayError as error:
+            _note(call, error)
+            await operation.refuse(call, error)(scope, receive, send)
+
+
+def _note(call: Call, error: RelayError) -> None:
+    call.replica.metrics.refusals.labels(error.code).inc()
+    facts = {
+        "request_id": call.request_id,
+        "session": call.session,
+        "code": error.code,
+        "detail": error.detail,
+    }
+    logger.log(logging.INFO if status(error) >= 500 else logging.DEBUG, "Refused", extra={"facts": facts})

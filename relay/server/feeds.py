@@ -1,0 +1,199 @@
+"""One feed for each watched session: it hears of new entries once, and offers them to all its readers.
+
+The stream is the truth, and a live message only a shortcut. A feed reads the stream when its subscription
+is acknowledged, when a message does not join on to what it has seen, and on a slow timer.
+"""
+
+import asyncio
+import random
+import time
+from collections import OrderedDict
+from itertools import islice
+from typing import Protocol
+
+from relay.protocol import cursors
+from relay.protocol.entries import Batch
+from relay.protocol.errors import RelayError, is_passing
+from relay.protocol.offsets import Position
+from relay.server.metrics import Metrics
+from relay.store import Store
+from relay.store.live import parse_message
+from relay.store.pager import Pager
+
+POLL_SECONDS = 0.05
+_SWEEP_SECONDS = 5.0
+_SWEEP_FEEDS = 200  # a sweep's cost is capped, so with many feeds each is read less often
+_JUDGE_AGAIN_AFTER = 0.5
+
+
+class Subscriber(Protocol):
+    def offer(self, batch: Batch, now: float) -> int:
+        """Returns the bytes that went straight to the socket."""
+
+    def recheck(self) -> None:
+        """The session has changed in some other way than by new entries."""
+
+
+class Feed:
+    __slots__ = (
+        "_again",
+        "_feeds",
+        "_pager",
+        "_reading",
+        "_timer",
+        "_timer_at",
+        "position",
+        "readers",
+        "session",
+    )
+
+    def __init__(self, feeds: "Feeds", session: str) -> None:
+        self.session = session
+        self.readers: set[Subscriber] = set()
+        self.position: Position | None = None
+        self._feeds = feeds
+        self._pager = Pager(feeds.store.log, session)
+        self._reading: asyncio.Task[None] | None = None
+        self._again = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_at = 0.0
+
+    def on_message(self, message: bytes) -> None:
+        parsed = parse_message(message)
+        if parsed is None or parsed[0].prev != self.position or self in self._feeds.polled:
+            return self.refresh()
+        batch, due_in = parsed
+        self._offer(batch)
+        if due_in is not None:
+            self._refresh_in(due_in)
+
+    def refresh(self) -> None:
+        self._again = True
+        if self._reading is None and self.readers:
+            self._reading = asyncio.create_task(self._read())
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if self._reading:
+            self._reading.cancel()
+
+    def _offer(self, batch: Batch) -> None:
+        self.position = batch.last
+        now, served, size = time.monotonic(), 0, 0
+        for reader in self.readers:
+            if written := reader.offer(batch, now):
+                served += 1
+                size += written
+        if batch.entries:
+            metrics = self._feeds.metrics
+            metrics.frames_out += served * len(batch.entries)
+            metrics.bytes_out += size
+            metrics.delay.observe(max(0.0, time.time() - int(batch.entries[0].position) / 1e6))
+
+    async def _read(self) -> None:
+        try:
+            while self._again:
+                self._again = False
+                await self._read_page()
+        except RelayError as error:
+            if is_passing(error):
+                self._refresh_in(random.uniform(1, 3))  # the new subscription usually comes sooner
+            else:
+                self.position = 0
+                self._feeds.poll(self, True)
+                self._recheck()
+        finally:
+            self._reading = None
+        if self._again:
+            self._refresh_in(0.1)
+
+    async def _read_page(self) -> None:
+        after = self.position
+        page = await self._pager.read(after)
+        session = page.session
+        self._feeds.poll(self, session.bare)
+        # If a live message has moved the feed on meanwhile, the page is old news.
+        if self.position == after:
+            if after is not None and page.entries and cursors.check(after, page.extent) == "ok":
+                self._offer(Batch(after, page.entries))
+            else:
+                self._offer(Batch(session.tail, []))  # whoever is elsewhere reads for itself
+        self._again |= self.position is not None and self.position < session.tail
+        if session.closed and not self._again:
+            self._recheck()
+        if session.due_in is not None:
+            self._refresh_in(session.due_in if session.due_in > 0 else _JUDGE_AGAIN_AFTER)
+        if session.expires_in is not None and session.expires_in < 3600:
+            self._refresh_in(session.expires_in)
+
+    def _recheck(self) -> None:
+        for reader in self.readers:
+            reader.recheck()
+
+    def _refresh_in(self, seconds: float) -> None:
+        at = time.monotonic() + seconds
+        if self._timer is None or at < self._timer_at - 0.05:
+            if self._timer:
+                self._timer.cancel()
+            self._timer, self._timer_at = (
+                asyncio.get_running_loop().call_later(seconds + 0.01, self._ring),
+                at,
+            )
+
+    def _ring(self) -> None:
+        self._timer = None
+        self.refresh()
+
+
+class Feeds:
+    def __init__(self, store: Store, metrics: Metrics) -> None:
+        self.store = store
+        self.metrics = metrics
+        self.polled: set[Feed] = set()
+        """Feeds of bare sessions, whose writers ring no channel, and of sessions that are still awaited."""
+        self._feeds: OrderedDict[str, Feed] = OrderedDict()
+        self._any_polled = asyncio.Event()
+        metrics.feeds.set_function(lambda: len(self._feeds))
+
+    def join(self, session: str, reader: Subscriber) -> None:
+        if (feed := self._feeds.get(session)) is None:
+            feed = self._feeds[session] = Feed(self, session)
+            self.store.channels.subscribe(self.store.keys.session(session).live, feed.on_message)
+        feed.readers.add(reader)
+
+    def leave(self, session: str, reader: Subscriber) -> None:
+        feed = self._feeds[session]
+        feed.readers.discard(reader)
+        if not feed.readers:
+            del self._feeds[session]
+            self.polled.discard(feed)
+            self.store.channels.unsubscribe(self.store.keys.session(session).live)
+            feed.close()
+
+    def poll(self, feed: Feed, wanted: bool) -> None:
+        if wanted:
+            self.polled.add(feed)
+            self._any_polled.set()
+        else:
+            self.polled.discard(feed)
+
+    async def run_poller(self) -> None:
+        while True:
+            if not self.polled:
+                self._any_polled.clear()
+                await self._any_polled.wait()
+            await asyncio.sleep(POLL_SECONDS)
+            feeds = list(self.polled)
+            found = await self.store.log.have_entries([(feed.session, feed.position or 0) for feed in feeds])
+            for feed, has_entries in zip(feeds, found, strict=True):
+                if has_entries:
+                    feed.refresh()
+
+    async def run_sweeper(self) -> None:
+        """The slow timer. It finds what no message tells of: a stray bare entry, a key that was removed."""
+        while True:
+            await asyncio.sleep(_SWEEP_SECONDS)
+            for feed in list(islice(self._feeds.values(), _SWEEP_FEEDS)):
+                self._feeds.move_to_end(feed.session)
+                feed.refresh()

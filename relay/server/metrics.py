@@ -1,0 +1,84 @@
+"""What a replica tells Prometheus. No label holds a session id or other text from a user."""
+
+from collections.abc import Iterator
+from importlib.metadata import version
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
+
+from relay.protocol.errors import STATUS
+from relay.protocol.frames import ENDINGS
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
+_STREAM_ENDS = (
+    *("now", "idle", "turn", "closed", "deleted", "expired", "not_found", "timeout", "token_expired"),
+    *("disconnected", "draining", "stalled", "stream_limit", "error"),
+)
+
+
+class Metrics(Collector):
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        Info("relay_build", "The release that is running.", registry=self.registry).info(
+            {"version": version("acp-relay")}
+        )
+        self.streams = self._gauge("open_streams", "Streams that are open.")
+        self.feeds = self._gauge("watched_sessions", "Sessions that have a reader.")
+        self.draining = self._gauge("draining", "1 once the replica has been told to stop.")
+        self.resumes = self._counter("resumes", "Streams opened with a cursor.")
+        self.gaps = self._counter("gaps", "Gaps that readers were told of.")
+        self.resets = self._counter("resets", "Resets that readers were told of.")
+        self.slow_readers = self._counter("slow_readers", "Times that a live reader fell behind its feed.")
+        self.stream_ends = self._counter("stream_ends", "Streams that ended.", reason=_STREAM_ENDS)
+        self.refusals = self._counter(
+            "refusals", "Requests that were refused.", cause=(*STATUS, "stream_limit")
+        )
+        self.append_failures = self._counter("append_failures", "HTTP appends that Redis could not store.")
+        self.delay = self._histogram("delivery_delay", "From an append, by Redis's clock, to the sockets.")
+        self.loop_lag = self._histogram("event_loop_lag", "How late a timer fires.")
+        self.redis_latency = self._histogram("redis_call", "Time that a call to Redis takes.")
+        self.redis_errors = self._counter("redis_errors", "Calls to Redis that failed.")
+        self.redis_up = self._gauge("redis_up", "1 if every Redis primary answers.")
+        self.redis_used = self._gauge("redis_memory_used_bytes", "Memory in use on the fullest primary.")
+        self.redis_max = self._gauge("redis_memory_max_bytes", "That primary's maxmemory; 0 for none.")
+        self.redis_evicts = self._gauge(
+            "redis_eviction_enabled", "1 if a primary's policy is not noeviction."
+        )
+        self.redis_persists = self._gauge(
+            "redis_persistence_ok", "0 if a primary's last write to disk failed."
+        )
+        self.redis_persists.set(1)
+        # Plain numbers, because these move with every frame.
+        self.frames_in = self.bytes_in = self.appends = self.frames_out = self.bytes_out = 0
+        self.turns: dict[str, int] | None = None
+        self.registry.register(self)
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        yield CounterMetricFamily("relay_appends", "HTTP appends that were stored.", self.appends)
+        yield CounterMetricFamily("relay_frames_in", "Frames appended over HTTP.", self.frames_in)
+        yield CounterMetricFamily("relay_in_bytes", "Bytes appended over HTTP.", self.bytes_in)
+        yield CounterMetricFamily("relay_frames_out", "Frames sent to readers.", self.frames_out)
+        yield CounterMetricFamily("relay_out_bytes", "Bytes of events sent to readers.", self.bytes_out)
+        if (turns := self.turns) is not None:
+            about = (
+                "Turns that ended, whoever wrote them. Kept in Redis, so every replica shows the same total."
+            )
+            family = CounterMetricFamily("relay_turns", about, labels=["reason"])
+            for reason in ENDINGS:
+                family.add_metric([reason], turns.get(reason, 0))
+            yield family
+
+    def _gauge(self, name: str, about: str) -> Gauge:
+        return Gauge(f"relay_{name}", about, registry=self.registry)
+
+    def _histogram(self, name: str, about: str) -> Histogram:
+        return Histogram(f"relay_{name}_seconds", about, buckets=_SECONDS, registry=self.registry)
+
+    def _counter(self, name: str, about: str, **labels: tuple[str, ...]) -> Counter:
+        counter = Counter(f"relay_{name}", about, list(labels), registry=self.registry)
+        for values in labels.values():
+            for value in values:
+                counter.labels(value)  # a series that starts at 0 shows its first increase
+        return counter

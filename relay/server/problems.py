@@ -1,0 +1,30 @@
+"""Answers: JSON, and errors as RFC 9457 problem documents."""
+
+from http import HTTPStatus
+from typing import Any
+
+from starlette.responses import Response
+
+from relay.protocol import jsontext
+from relay.protocol.errors import RelayError, retry_after, status
+
+
+def json_response(document: Any, status_code: int = 200) -> Response:
+    return Response(jsontext.dumps(document), status_code, media_type="application/json")
+
+
+def problem_body(error: RelayError, request_id: str = "") -> bytes:
+    code = status(error)
+    document = {"title": HTTPStatus(code).phrase, "status": code, "code": error.code, "detail": error.detail}
+    return jsontext.dumps(
+        {"type": "about:blank", **document, **({"requestId": request_id} if request_id else {})}
+    )
+
+
+def problem(error: RelayError, request_id: str = "") -> Response:
+    headers = {"X-Content-Type-Options": "nosniff"}
+    if seconds := retry_after(error):
+        headers["Retry-After"] = str(seconds)
+    if error.code == "unauthorized":
+        headers["WWW-Authenticate"] = "Bearer"
+    return Response(problem_body(error, request_id), status(error), headers, "application/problem+json")

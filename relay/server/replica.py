@@ -1,0 +1,94 @@
+"""What one running relay holds: its connections, feeds and readers, and the tasks that tend them."""
+
+import asyncio
+import logging
+import time
+
+from relay.protocol.errors import RelayError
+from relay.protocol.frames import Limits
+from relay.server.access import Access, Authorize
+from relay.server.feeds import Feeds
+from relay.server.metrics import Metrics
+from relay.server.readers import Readers
+from relay.settings import Settings
+from relay.store import Store
+from relay.store.health import health
+
+logger = logging.getLogger("relay")
+
+GATHER_SECONDS = 0.001  # the longest that an append waits to share a write with others
+_WATCH_SECONDS = 1.0
+
+
+class Replica:
+    def __init__(self, settings: Settings, authorize: Authorize | None = None) -> None:
+        self.settings = settings
+        self.limits = Limits(settings.max_frame_bytes, settings.max_depth)
+        self.access = Access(settings, authorize)
+        self.metrics = Metrics()
+        self.store = Store(settings, gather=GATHER_SECONDS)
+        self.store.connections.observe = self._observe
+        self.feeds = Feeds(self.store, self.metrics)
+        self.readers = Readers(settings, self.metrics)
+        self.body_bytes = 0
+        """Of the requests being served."""
+        self.met_redis = self.draining = False
+        self._tasks: list[asyncio.Task[None]] = []
+        self._evicts = False
+        self._trouble = ""
+
+    def start(self) -> None:
+        """Also called by the first request, since a mounted app gets no lifespan events."""
+        if not self._tasks:
+            jobs = (self.feeds.run_poller(), self.feeds.run_sweeper(), self._watch())
+            self._tasks = [asyncio.create_task(job) for job in jobs]
+
+    async def drain(self, delay: float, seconds: float) -> None:
+        self.draining = True
+        self.metrics.draining.set(1)
+        await asyncio.sleep(delay)
+        await self.readers.drain(seconds)
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self.store.close()
+
+    def _observe(self, seconds: float | None) -> None:
+        if seconds is None:
+            self.metrics.redis_errors.inc()
+        else:
+            self.metrics.redis_latency.observe(seconds)
+
+    async def _watch(self) -> None:
+        """This also keeps a link to every primary open, which is what lets the replica judge deadlines."""
+        while True:
+            await self._check_redis()
+            pause = _WATCH_SECONDS if self.met_redis else 0.2
+            started = time.monotonic()
+            await asyncio.sleep(pause)
+            self.metrics.loop_lag.observe(max(0.0, time.monotonic() - started - pause))
+
+    async def _check_redis(self) -> None:
+        metrics = self.metrics
+        try:
+            found = await health(self.store)
+            self.met_redis = True
+            metrics.turns = await self.store.index.turns()
+        except RelayError as error:
+            if self._trouble != error.detail:
+                logger.warning("%s", error)
+            self._trouble = error.detail
+            return metrics.redis_up.set(0)
+        if self._trouble:
+            logger.info("Redis answers")
+        self._trouble = ""
+        metrics.redis_up.set(1)
+        metrics.redis_used.set(found.used_bytes)
+        metrics.redis_max.set(found.max_bytes)
+        metrics.redis_evicts.set(found.evicts)
+        metrics.redis_persists.set(found.persists)
+        if found.evicts and not self._evicts:
+            logger.warning("Redis may evict sessions when it is full. Set its maxmemory-policy to noeviction")
+        self._evicts = found.evicts

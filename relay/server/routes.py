@@ -1,0 +1,29 @@
+"""Every route, with the scope that it needs. The busiest come first."""
+
+from collections.abc import Mapping
+
+from relay.server import actions, events, probes, sessions, talk_routes
+from relay.server.calls import Choice, Operation
+
+ROUTES: Mapping[str, Mapping[str, Operation | Choice]] = {
+    "/v1/sessions/{id}/frames": {"POST": Operation("publish", sessions.append)},
+    "/v1/sessions/{id}/events": {"GET": Operation("read", events.events, events.refuse)},
+    "/v1/sessions/{id}/close": {"POST": Operation("publish", sessions.close)},
+    "/v1/sessions/{id}/prompt": {"POST": Operation("prompt", talk_routes.prompt)},
+    "/v1/sessions/{id}/cancel": {"POST": Operation("prompt", talk_routes.cancel)},
+    "/v1/sessions/{id}/reply": {"POST": Operation("prompt", talk_routes.reply)},
+    "/v1/sessions/{id}": {
+        "GET": Operation("read", sessions.show),
+        "DELETE": Operation("admin", sessions.delete),
+    },
+    "/v1/sessions": {
+        "GET": Operation("read", sessions.index),
+        "POST": Operation("prompt", talk_routes.create),
+    },
+    "/": {"POST": actions.by_header},
+    "/LoadAgentSession": {"POST": actions.load},
+    "/healthz": {"GET": Operation("public", probes.healthz)},
+    "/readyz": {"GET": Operation("public", probes.readyz)},
+    "/metrics": {"GET": Operation("public", probes.metrics)},
+    "/openapi.json": {"GET": Operation("public", probes.openapi)},
+}

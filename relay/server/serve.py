@@ -1,0 +1,116 @@
+"""One replica in one process, from its listening socket to its drain."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import resource
+import signal
+import socket
+from types import FrameType
+
+import prometheus_client
+import uvicorn
+
+from relay.server.access import is_loopback
+from relay.server.app import build_app
+from relay.server.connection import Connection
+from relay.server.replica import Replica
+from relay.settings import Settings
+
+logger = logging.getLogger("relay")
+
+_LAST_REQUESTS_SECONDS = 5
+_KEEP_ALIVE_SECONDS = 75  # longer than a load balancer's own, so that it never reuses a closing connection
+
+
+class Server(uvicorn.Server):
+    """uvicorn gives an app no notice of a shutdown, and then waits for its streams for ever."""
+
+    def __init__(self, settings: Settings) -> None:
+        """Binds the port. Raises ValueError for settings that cannot work."""
+        self.replica = Replica(settings)
+        if self.replica.access.anonymous and not settings.allow_anonymous and not is_loopback(settings.host):
+            raise ValueError(
+                f"anyone who can reach {settings.host} could read every session. Set --jwt-secret, "
+                "--jwks-url or --access-keys, or pass --allow-anonymous"
+            )
+        self._listener = _listen(settings)
+        self._hurried = False
+        host, port = self._listener.getsockname()[:2]
+        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        config = uvicorn.Config(
+            build_app(self.replica),
+            http=type("Connection", (Connection,), {"settings": settings, "metrics": self.replica.metrics}),
+            ws="none",
+            lifespan="on",
+            log_config=None,
+            access_log=False,  # a URL may hold a token
+            proxy_headers=False,
+            server_header=False,
+            backlog=8192,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        )
+        super().__init__(config)
+
+    async def run_until_stopped(self) -> None:
+        settings = self.replica.settings
+        if settings.metrics_port:
+            try:
+                prometheus_client.start_http_server(
+                    settings.metrics_port, settings.host, self.replica.metrics.registry
+                )
+            except OSError as error:
+                raise ValueError(f"--metrics-port {settings.metrics_port}: {error.strerror}") from None
+        _allow_many_sockets()
+        logger.info("Listening on %s", self.url)
+        await self.serve([self._listener])
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Unlike uvicorn's, this does not raise the signal again, so a drain exits with 0."""
+        self.force_exit = self.should_exit and sig == signal.SIGINT
+        self._hurried |= sig == signal.SIGINT
+        self.should_exit = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        settings = self.replica.settings
+        delay, seconds = (0.0, 0.0) if self._hurried else (settings.drain_delay, settings.drain_seconds)
+        logger.info("Draining")
+        draining = asyncio.create_task(self.replica.drain(delay, seconds))
+        # As a lame duck, uvicorn serves on but closes each connection after its answer.
+        self.config.timeout_lame_duck = delay  # type: ignore[assignment]
+        self.config.timeout_graceful_shutdown = math.ceil(seconds) + _LAST_REQUESTS_SECONDS
+        cutting = asyncio.get_running_loop().call_later(
+            delay + seconds + _LAST_REQUESTS_SECONDS - 1, self._cut
+        )
+        await super().shutdown(sockets)
+        draining.cancel()
+        cutting.cancel()
+
+    def _cut(self) -> None:
+        for connection in list(self.server_state.connections):
+            if isinstance(connection, Connection):
+                connection.transport.abort()
+
+
+def _listen(settings: Settings) -> socket.socket:
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        listener = socket.create_server(
+            (settings.host, settings.port), family=family, backlog=8192, dualstack_ipv6=settings.host == "::"
+        )
+    except OSError as error:
+        cause = (error.strerror or str(error)).partition(" (")[0]
+        raise ValueError(f"cannot listen on {settings.host}:{settings.port}: {cause}") from None
+    # Ends a connection whose peer has vanished, or takes nothing, even after its last bytes left us.
+    if option := getattr(socket, "TCP_USER_TIMEOUT", None):
+        listener.setsockopt(
+            socket.IPPROTO_TCP, option, min(math.ceil(settings.stall_timeout * 1000), 2**31 - 1)
+        )
+    return listener
+
+
+def _allow_many_sockets() -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -1,0 +1,79 @@
+"""The routes that append to a session, show it, list it, close it and erase it."""
+
+import asyncio
+from typing import Any
+
+from starlette.responses import Response
+
+from relay.protocol import batches, names
+from relay.protocol.appends import Writer
+from relay.protocol.errors import RelayError, is_passing
+from relay.protocol.offsets import MAX_OFFSET
+from relay.server import parameters
+from relay.server.calls import Call
+from relay.server.problems import json_response
+from relay.store import listing
+
+DEFAULT_PAGE, MAX_PAGE = 50, 200
+_PARSE_ASIDE_BYTES = 256 * 1024
+
+
+async def append(call: Call) -> Response:
+    replica = call.replica
+    turn = parameters.whole_number(call, "turn", 1, MAX_OFFSET)
+    writer = Writer.from_headers(call.headers)
+    body = await call.body()
+    arguments = (body, replica.limits, replica.settings.max_batch_frames)
+    if len(body) > _PARSE_ASIDE_BYTES:  # so that live streams get their turns meanwhile
+        frames = await asyncio.to_thread(batches.parse_body, *arguments)
+    else:
+        frames = batches.parse_body(*arguments)
+    once = parameters.once(call, b"frames", body)
+    try:
+        ack = await replica.store.writes.append(call.session, frames, turn=turn, writer=writer, once=once)
+    except RelayError as error:
+        if is_passing(error):
+            replica.metrics.append_failures.inc()
+        raise
+    if not (ack.replayed or ack.expected):
+        replica.metrics.appends += 1
+        replica.metrics.frames_in += len(frames)
+        replica.metrics.bytes_in += len(body)
+    answer: dict[str, Any] = {
+        "offset": ack.offset,
+        "count": len(frames),
+        "turn": ack.turn,
+        "cancelled": ack.cancelled,
+    }
+    if writer:
+        answer["_writer"] = ack
+    return json_response(answer)
+
+
+async def show(call: Call) -> Response:
+    return json_response(listing.document(call.session, await call.replica.store.log.state(call.session)))
+
+
+async def index(call: Call) -> Response:
+    found, cursor = await listing.list_sessions(
+        call.replica.store,
+        names.narrow(call.grant.sessions, call.query("prefix") or ""),
+        parameters.whole_number(call, "limit", 1, MAX_PAGE) or DEFAULT_PAGE,
+        updated_after=parameters.time_ms(call, "updatedAfter") or 0,
+        cursor=call.query("cursor") or "",
+    )
+    return json_response({"sessions": [listing.document(*pair) for pair in found.items()], "next": cursor})
+
+
+async def close(call: Call) -> Response:
+    ack = await call.replica.store.writes.close(call.session)
+    return json_response({"offset": ack.offset})
+
+
+async def delete(call: Call) -> Response:
+    try:
+        await call.replica.store.writes.delete(call.session)
+    except RelayError as error:
+        if error.code != "deleted":  # a retry finds its own tombstone
+            raise
+    return Response(status_code=204)
