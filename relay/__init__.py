@@ -1,0 +1,30 @@
+"""Resumable streams of agent output. These names are the public API; every other module is private."""
+
+from relay.agents.blocking import BlockingPublisher, BlockingTurn
+from relay.agents.publisher import Publisher
+from relay.agents.turn import Turn
+from relay.client.events import End, Event, Frame, Gap, Invalid, Live, Reset
+from relay.client.following import follow
+from relay.protocol.errors import RelayError
+from relay.server.app import create_app
+from relay.server.grants import Grant
+from relay.settings import Settings
+
+__all__ = [
+    "BlockingPublisher",
+    "BlockingTurn",
+    "End",
+    "Event",
+    "Frame",
+    "Gap",
+    "Grant",
+    "Invalid",
+    "Live",
+    "Publisher",
+    "RelayError",
+    "Reset",
+    "Settings",
+    "Turn",
+    "create_app",
+    "follow",
+]

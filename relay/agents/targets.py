@@ -1,0 +1,141 @@
+"""Where a writer's frames go: to Redis, or through a relay."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import msgspec
+
+from relay.client.http import Api, Token, session_path, token_of
+from relay.protocol.appends import Ack, Writer
+from relay.protocol.errors import RelayError
+from relay.protocol.frames import Frame
+from relay.settings import Settings
+from relay.store import Store
+from relay.store.address import embedded_socket
+from relay.store.writes import Once
+
+GATHER_SECONDS = 0.005
+
+
+class Target(Protocol):
+    rings: bool
+    """Whether `listen` works. If not, a writer has to ask."""
+
+    async def append(
+        self,
+        session: str,
+        frames: Sequence[Frame],
+        *,
+        turn: int | None = None,
+        writer: Writer | None = None,
+        key: str | None = None,
+    ) -> Ack: ...
+
+    def listen(self, session: str, ring: Callable[[], None] | None) -> None:
+        """Call `ring` when the session may have a cancel or an answer for its writer. None stops that."""
+
+    def on_trouble(self, listener: Callable[[], None]) -> None:
+        """Call `listener` when Redis may have lost writes."""
+
+    async def close(self) -> None: ...
+
+
+def uses_redis(settings: Settings) -> bool:
+    """With neither --redis nor --url: the embedded Redis if it runs, otherwise the local relay."""
+    if settings.redis or settings.url:
+        return not settings.url
+    with socket.socket(socket.AF_UNIX) as probe, contextlib.suppress(OSError):
+        probe.connect(str(embedded_socket(settings)))
+        return True
+    return False
+
+
+def open_target(settings: Settings, token: Token = None) -> Target:
+    return RedisTarget(settings) if uses_redis(settings) else RelayTarget(settings, token)
+
+
+class RedisTarget:
+    rings = True
+
+    def __init__(self, settings: Settings) -> None:
+        self.store = Store(settings, gather=GATHER_SECONDS)
+
+    async def append(
+        self,
+        session: str,
+        frames: Sequence[Frame],
+        *,
+        turn: int | None = None,
+        writer: Writer | None = None,
+        key: str | None = None,
+    ) -> Ack:
+        once = Once(key.encode(), b"") if key else None
+        return await self.store.writes.append(session, frames, turn=turn, writer=writer, once=once)
+
+    def listen(self, session: str, ring: Callable[[], None] | None) -> None:
+        channel = self.store.keys.session(session).writer
+        if ring:
+            self.store.channels.subscribe(channel, lambda message: ring())
+        else:
+            self.store.channels.unsubscribe(channel)
+
+    def on_trouble(self, listener: Callable[[], None]) -> None:
+        self.store.connections.on_trouble.append(listener)
+
+    async def close(self) -> None:
+        await self.store.close()
+
+
+class _Answer(msgspec.Struct):
+    offset: int
+    turn: int | None
+    cancelled: bool
+    writer: Ack | None = msgspec.field(default=None, name="_writer")
+
+
+class RelayTarget:
+    rings = False
+
+    def __init__(self, settings: Settings, token: Token) -> None:
+        # A request that hangs must be given up, and sent again, well within the lease.
+        self._api = Api(settings.url, token or token_of(settings), timeout=max(settings.lease / 3, 2.5))
+
+    async def append(
+        self,
+        session: str,
+        frames: Sequence[Frame],
+        *,
+        turn: int | None = None,
+        writer: Writer | None = None,
+        key: str | None = None,
+    ) -> Ack:
+        body = await self._api.call(
+            "POST",
+            session_path(session, "/frames"),
+            params={"turn": turn} if turn else None,
+            content=b"\n".join(frame.data for frame in frames),
+            headers={
+                "Content-Type": "application/jsonl",
+                **(writer.headers() if writer else {}),
+                **({"Idempotency-Key": key} if key else {}),
+            },
+        )
+        try:
+            answer = msgspec.json.decode(body, type=_Answer)
+        except msgspec.DecodeError:
+            raise RelayError("bad_request", f"{self._api.name} does not answer like a relay") from None
+        if writer:
+            await asyncio.sleep(GATHER_SECONDS)  # a request is dear, so let the next one fill
+        return answer.writer or Ack(answer.offset, answer.turn, answer.cancelled)
+
+    def listen(self, session: str, ring: Callable[[], None] | None) -> None:
+        """Answers to appends carry the news instead."""
+
+    def on_trouble(self, listener: Callable[[], None]) -> None:
+        """The regular checks find what was lost."""
+
+    async def close(self) -> None:
+        await self._api.close()

@@ -1,0 +1,167 @@
+"""A running turn, from its writer's side."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from relay.agents.outbox import Outbox
+from relay.protocol import frames
+from relay.protocol.errors import RelayError
+
+if TYPE_CHECKING:
+    from relay.agents.publisher import Message, Model, Publisher
+
+logger = logging.getLogger("relay.publisher")
+
+ALLOW_OR_REJECT = (
+    {"optionId": "allow", "name": "Allow", "kind": "allow_once"},
+    {"optionId": "reject", "name": "Reject", "kind": "reject_once"},
+)
+_INTERNAL_ERROR = -32603
+_LAST_WORD_SECONDS = 5.0
+
+
+class Turn:
+    """What `Publisher.turn` gives. Its methods wait only if the buffer is full, unless they say otherwise.
+
+    They raise RelayError once the turn can take no more frames.
+    """
+
+    def __init__(self, publisher: "Publisher", outbox: Outbox) -> None:
+        self.session_id = outbox.session
+        self.id = 0
+        """The offset of the turn's first entry."""
+        self.stop_reason: str | None = None
+        """What the turn will end with. By default `cancelled` after a cancel, otherwise `end_turn`."""
+        self.cancelled = asyncio.Event()
+        """Set when a client has cancelled the turn, or it was ended for this writer."""
+        self._publisher = publisher
+        self._outbox = outbox
+        self._over = False
+
+    async def text(self, text: str) -> None:
+        """Add to the agent's message."""
+        await self.update({"sessionUpdate": "agent_message_chunk", "content": _text(text)})
+
+    async def thought(self, text: str) -> None:
+        """Add to the agent's reasoning."""
+        await self.update({"sessionUpdate": "agent_thought_chunk", "content": _text(text)})
+
+    async def update(self, update: "Mapping[str, Any] | Model") -> None:
+        """Send any ACP session update, such as a tool call or a plan."""
+        await self.send(
+            frames.notification("session/update", {"sessionId": self.session_id, "update": update})
+        )
+
+    async def send(self, frame: "Message") -> None:
+        """Send a whole JSON-RPC message."""
+        if self._over or not self._outbox.running:
+            self._outbox.raise_trouble()
+            raise RelayError("turn_ended", "this turn has ended")
+        if checked := self._publisher._check(self.session_id, frame):
+            await self._publisher._add(self._outbox, checked)
+
+    async def flush(self) -> None:
+        """Wait until all that was sent is acknowledged."""
+        await self._outbox.flush()
+
+    async def request_permission(
+        self,
+        tool_call: "Mapping[str, Any] | Model",
+        options: "Sequence[Mapping[str, Any] | Model]" = ALLOW_OR_REJECT,
+    ) -> str | None:
+        """Ask the user, and wait. Returns the chosen `optionId`, or None if the turn was cancelled.
+
+        The default options are `allow` and `reject`. Raises TimeoutError after `permission_timeout`.
+        """
+        params = {"sessionId": self.session_id, "toolCall": tool_call, "options": list(options)}
+        request = {
+            "id": f"ask-{secrets.token_hex(6)}",
+            "method": "session/request_permission",
+            "params": params,
+        }
+        reply = await self._ask({"jsonrpc": "2.0", **request})
+        outcome = reply.get("result") if reply else None
+        outcome = outcome.get("outcome") if isinstance(outcome, dict) else None
+        return (
+            outcome.get("optionId")
+            if isinstance(outcome, dict) and outcome.get("outcome") == "selected"
+            else None
+        )
+
+    async def _ask(self, request: "Message") -> dict[str, Any] | None:
+        """Send a request and wait for its response; None if the turn is cancelled first."""
+        key = self._publisher._parse(self.session_id, request).key
+        reply = self._outbox.replies[key] = asyncio.get_running_loop().create_future()
+        cancelled = asyncio.ensure_future(self.cancelled.wait())
+        seconds = self._publisher._settings.permission_timeout
+        try:
+            await self.send(request)
+            either: list[asyncio.Future[Any]] = [reply, cancelled]
+            done, _ = await asyncio.wait(either, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            cancelled.cancel()
+            self._outbox.replies.pop(key, None)
+        if not done:
+            raise Overdue("permission_timeout", f"Nobody answered within {seconds:g} seconds.")
+        return reply.result() if reply.done() else None
+
+    async def _begin(self, prompted: int | None) -> None:
+        outbox = self._outbox
+        if prompted:
+            await outbox.claim(prompted)
+        else:
+            running = frames.update(self.session_id, {"sessionUpdate": "state_update", "state": "running"})
+            await self._publisher._add(outbox, self._publisher._parse(self.session_id, running))
+            await outbox.flush()
+        self.id, self.cancelled = outbox.ack.turn or 0, outbox.cancelled
+
+    async def _end(self) -> None:
+        reason = self.stop_reason or ("cancelled" if self.cancelled.is_set() else "end_turn")
+        await self._finish({"result": {"stopReason": reason}})
+
+    async def _fail(self, error: BaseException) -> None:
+        """Readers get a general message and an id. The exception's text may hold secrets."""
+        if self._outbox.refused or not self._outbox.running:
+            self._over = True
+            return
+        outcome: dict[str, Any] = {"result": {"stopReason": "cancelled"}}
+        if isinstance(error, Overdue):
+            outcome = failure(error.reason, str(error))
+        elif isinstance(error, Exception):
+            error_id = secrets.token_hex(6)
+            logger.error(
+                "A turn in session %r failed; error id %s", self.session_id, error_id, exc_info=error
+            )
+            outcome = failure("agent_error", "The agent failed.", errorId=error_id)
+        # The caller has its own exception to deal with. The outbox goes on trying behind it.
+        with contextlib.suppress(RelayError, TimeoutError):
+            async with asyncio.timeout(_LAST_WORD_SECONDS):
+                await self._finish(outcome)
+
+    async def _finish(self, outcome: Mapping[str, Any]) -> None:
+        """End the turn, unless a raw frame has. The filter does not see this frame: a turn always ends."""
+        self._over = True
+        self._outbox.end(outcome)
+        await self._outbox.flush()
+
+
+class Overdue(TimeoutError):
+    """A limit on time has passed. Left uncaught, it ends the turn with its reason."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+def failure(reason: str, message: str, **data: str) -> dict[str, Any]:
+    return {"error": {"code": _INTERNAL_ERROR, "message": message, "data": {"reason": reason, **data}}}
+
+
+def _text(text: str) -> dict[str, str]:
+    if not isinstance(text, str):
+        raise RelayError("invalid_frame", f"text must be a str, not {type(text).__name__}")
+    return {"type": "text", "text": text}

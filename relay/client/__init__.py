@@ -1,0 +1,1 @@
+"""The reading side, and what all callers of a relay share."""

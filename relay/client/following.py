@@ -1,0 +1,162 @@
+"""Follows a session over HTTP, through any number of reconnects."""
+
+import asyncio
+import contextlib
+import dataclasses
+import json
+import logging
+import random
+import time
+from collections.abc import AsyncGenerator, Iterator
+from typing import Any, Literal
+
+import httpx2
+from anyio.from_thread import start_blocking_portal
+
+from relay.client.events import End, Event, Frame, Gap, Invalid, Live, Reset
+from relay.client.http import Api, Token, session_path
+from relay.protocol import frames, turns
+from relay.protocol.errors import RelayError, is_passing
+from relay.protocol.offsets import unspell
+
+logger = logging.getLogger("relay.follow")
+
+_NAMED: dict[str, Any] = {"live": Live, "gap": Gap, "reset": Reset, "invalid": Invalid, "end": End}
+_MAX_BACKOFF = 5.0
+
+
+class follow:
+    """A session's frames and events, for `async for` or for `for`.
+
+    It resumes by itself after a cut, a restart or a proxy's error, and takes a connection with no heartbeat
+    for `idle_timeout` seconds as dead. It raises RelayError if the relay refuses for good, or has not
+    answered for `retry_for` seconds (by default it tries for ever). The last event is an `End`.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        session_id: str,
+        *,
+        after: int | str | None = None,
+        until: Literal["now", "idle", "turn", "closed"] = "closed",
+        wait: float | None = None,
+        last: int | None = None,
+        before: int | str | None = None,
+        compact: bool = False,
+        token: Token = None,
+        idle_timeout: float = 45.0,
+        retry_for: float | None = None,
+    ) -> None:
+        self._url, self._token = url, token
+        self._path = session_path(session_id, "/events")
+        query = {"after": after, "until": until, "last": last, "before": before, "compact": compact or None}
+        self._query = {name: value for name, value in query.items() if value is not None}
+        self._wait, self._idle_timeout, self._retry_for = wait, idle_timeout, retry_for
+        self._cursor = ""
+        self._last: Frame | None = None
+        self._retry = 0.5
+        self._heard_at = 0.0
+
+    def __iter__(self) -> Iterator[Event]:
+        events = self.__aiter__()
+        with start_blocking_portal() as portal:
+            try:
+                while (event := portal.call(_next, events)) is not None:
+                    yield event
+            finally:
+                with contextlib.suppress(RuntimeError):  # still running, after Ctrl-C
+                    portal.call(events.aclose)
+                portal.call(portal.stop, True)
+
+    async def __aiter__(self) -> AsyncGenerator[Event]:
+        api = Api(self._url, self._token, timeout=self._idle_timeout)
+        started = self._heard_at = time.monotonic()
+        failures, refreshed = 0, False
+        try:
+            while True:
+                wait = None if self._wait is None else max(0, started + self._wait - time.monotonic())
+                try:
+                    async with contextlib.aclosing(self._connect(api, wait)) as events:
+                        async for event in events:
+                            failures, refreshed = 0, False
+                            if event == End("token_expired") and api.can_refresh:
+                                api.forget_token()
+                                break
+                            yield event
+                            if isinstance(event, End):
+                                return
+                except RelayError as error:
+                    if error.code == "unauthorized" and api.can_refresh and not refreshed:
+                        api.forget_token()
+                        refreshed = True
+                        continue
+                    patience = float("inf") if self._retry_for is None else self._retry_for
+                    if not is_passing(error) or time.monotonic() > self._heard_at + patience:
+                        raise
+                    logger.log(logging.DEBUG if failures else logging.INFO, "%s; trying again", error)
+                    failures += 1
+                if self._turn_is_over():
+                    yield End("turn")
+                    return
+                backoff = min(0.1 * 2 ** min(failures, 10), _MAX_BACKOFF) * random.uniform(0.5, 1)
+                await asyncio.sleep(backoff if failures else self._retry)
+        finally:
+            await api.close()
+
+    async def _connect(self, api: Api, wait: float | None) -> AsyncGenerator[Event]:
+        headers = await api.credentials() | ({"Last-Event-ID": self._cursor} if self._cursor else {})
+        query = self._query | ({} if wait is None else {"wait": f"{wait:.3f}"})
+        answered = False
+        try:
+            async with api.client.sse(
+                self._path, params=query, headers=headers, max_event_size=None
+            ) as source:
+                if source.response.status_code != 200:
+                    await source.response.aread()
+                    yield self._final(api, source.response)
+                    return
+                if "text/event-stream" not in source.response.headers.get("content-type", ""):
+                    raise RelayError("bad_request", f"{api.name} did not answer with an event stream")
+                answered = True
+                async for message in source:
+                    if message.retry is not None:
+                        self._retry = message.retry / 1000
+                    if message.data:
+                        self._cursor = message.id or self._cursor
+                        if event := self._event(message):
+                            yield event
+        except httpx2.RequestError as error:
+            raise api.unreachable(error) from None
+        finally:
+            if answered:
+                self._heard_at = time.monotonic()
+
+    def _final(self, api: Api, response: httpx2.Response) -> End:
+        if response.status_code == 204:
+            until = "now" if "before" in self._query else str(self._query["until"])
+            return End("closed" if until == "turn" else until)
+        error = api.refusal(response)
+        if self._cursor and error.code in ("deleted", "not_found"):  # it went while we were away
+            return End("deleted" if error.code == "deleted" else "expired")
+        raise error
+
+    def _event(self, message: httpx2.ServerSentEvent) -> Event | None:
+        if message.event == "message":
+            self._last = Frame(int(unspell(message.id.encode())), message.data)
+            return self._last
+        if (kind := _NAMED.get(message.event)) is None:
+            return None
+        fields = json.loads(message.data)
+        event: Event = kind(**{field.name: fields[field.name] for field in dataclasses.fields(kind)})
+        return event
+
+    def _turn_is_over(self) -> bool:
+        """Cut between a turn's ending and the `end` after it, a resume would wait for the next turn."""
+        if self._query["until"] != "turn" or self._last is None:
+            return False
+        return frames.parse(self._last.data.encode(), frames.NO_LIMITS).mark == turns.END
+
+
+async def _next(events: AsyncGenerator[Event]) -> Event | None:
+    return await anext(events, None)

@@ -1,0 +1,96 @@
+"""Calls to a relay, with its token, and its refusals as RelayError."""
+
+import inspect
+from collections.abc import Awaitable, Callable
+from typing import Any
+from urllib.parse import quote
+
+import httpx2
+
+from relay.protocol.errors import RelayError
+from relay.protocol.names import check_name
+from relay.settings import LOCAL_URL, Settings, read_file
+
+Token = str | Callable[[], str | Awaitable[str]] | None
+"""A token, or a function that gives a fresh one. The function may be async."""
+
+_TIMEOUT = 15.0
+
+
+def token_of(settings: Settings) -> Token:
+    if settings.token_file and not settings.token:
+        return lambda: read_file(settings, "token_file")
+    return settings.token or None
+
+
+def session_path(session: str, rest: str = "") -> str:
+    # Dots too, or a session named .. would be taken for a step in the path.
+    return f"v1/sessions/{quote(check_name(session), safe='').replace('.', '%2E')}{rest}"
+
+
+class Api:
+    def __init__(self, url: str, token: Token = None, *, timeout: float = _TIMEOUT) -> None:
+        url = url or LOCAL_URL
+        try:
+            base = httpx2.URL(url)
+        except httpx2.InvalidURL:
+            base = httpx2.URL()
+        if base.scheme not in ("http", "https") or not base.host:
+            raise ValueError(f"a relay's URL is like {LOCAL_URL}")
+        self.name = f"{base.scheme}://{base.netloc.decode()}"
+        self.can_refresh = callable(token)
+        self.client = httpx2.AsyncClient(
+            base_url=base,
+            timeout=httpx2.Timeout(timeout, connect=5, pool=None),
+            limits=httpx2.Limits(max_connections=32, max_keepalive_connections=32),
+        )
+        self._source = token
+        self._token = token if isinstance(token, str) else None
+
+    async def credentials(self) -> dict[str, str]:
+        if self._token is None and callable(self._source):
+            token = self._source()
+            self._token = await token if inspect.isawaitable(token) else token
+        if self._token and not (self._token.isascii() and self._token.strip().isprintable()):
+            raise RelayError("unauthorized", "the token has characters that no token has")
+        return {"Authorization": f"Bearer {self._token.strip()}"} if self._token else {}
+
+    def forget_token(self) -> None:
+        if self.can_refresh:
+            self._token = None
+
+    async def call(
+        self, method: str, path: str, *, headers: dict[str, str] | None = None, **options: Any
+    ) -> bytes:
+        """The answer's body. A token function is asked once more if its token is refused."""
+        for last_try in (not self.can_refresh, True):
+            try:
+                credentials = await self.credentials()
+                response = await self.client.request(
+                    method, path, headers=credentials | (headers or {}), **options
+                )
+            except httpx2.RequestError as error:
+                raise self.unreachable(error) from None
+            if response.is_success:
+                return response.content
+            if response.status_code != 401 or last_try:
+                break
+            self.forget_token()
+        raise self.refusal(response)
+
+    def unreachable(self, error: Exception) -> RelayError:
+        return RelayError(
+            "unavailable", f"cannot reach the relay at {self.name}: {str(error) or type(error).__name__}"
+        )
+
+    def refusal(self, response: httpx2.Response) -> RelayError:
+        try:
+            problem = response.json()
+            return RelayError(str(problem["code"]), str(problem["detail"]))
+        except (ValueError, KeyError, TypeError):  # a proxy's own answer
+            passing = response.is_server_error or response.status_code in (408, 429)
+            code = "unavailable" if passing else "too_large" if response.status_code == 413 else "bad_request"
+            return RelayError(code, f"{self.name} answered {response.status_code} {response.reason_phrase}")
+
+    async def close(self) -> None:
+        await self.client.aclose()
