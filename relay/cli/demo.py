@@ -1,0 +1,79 @@
+"""relay demo"""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+
+import click
+import uvloop
+from rich.console import Console
+
+from relay.agents.demo import introduce
+from relay.agents.publisher import Publisher
+from relay.cli.conversation import Conversation
+from relay.cli.options import with_settings
+from relay.cli.serve import server_with_redis
+from relay.client.events import Frame
+from relay.client.following import follow
+from relay.server.serve import Server
+from relay.settings import FIELDS, Settings, about
+
+_CUT_AFTER_FRAMES = 40
+
+
+@click.command()
+@with_settings("port", "redis", "logging")
+def demo(settings: Settings) -> None:
+    """Run a relay on this machine with a demo agent, and show a stream that is cut and resumed."""
+    # Only what the demo has flags for: credentials in the environment would lock its own reader out.
+    redis = {name: getattr(settings, name) for name in FIELDS if about(name).group == "redis"}
+    local = Settings(port=settings.port, drain_delay=0, drain_seconds=0, **redis)
+    if settings.log_level == "info":
+        logging.getLogger("relay").setLevel(logging.WARNING)
+    with server_with_redis(local) as server:
+        uvloop.run(_run(server))
+
+
+async def _run(server: Server) -> None:
+    serving = asyncio.create_task(server.run_until_stopped())
+    showing = asyncio.create_task(_show(server.url))
+    await asyncio.wait([serving, showing], return_when=asyncio.FIRST_COMPLETED)
+    if showing.done():
+        showing.result()
+    await serving
+
+
+async def _show(url: str) -> None:
+    console, session = Console(highlight=False, soft_wrap=True), f"demo-{secrets.token_hex(3)}"
+    console.print(f"[bold]A relay is running at {url}.[/] An agent is writing to session {session}:\n")
+    publisher = Publisher(url)
+    async with publisher, asyncio.TaskGroup() as tasks, publisher.turn(session) as turn:
+        tasks.create_task(_read_with_a_cut(url, session, console))
+        await introduce(turn)
+    console.print(f"\nRead it again:  curl -N '{url}/v1/sessions/{session}/events?until=now'")
+    console.print("Stop with Ctrl-C.")
+
+
+async def _read_with_a_cut(url: str, session: str, console: Console) -> None:
+    conversation, seen = Conversation(console), list[Frame]()
+    async with contextlib.aclosing(aiter(follow(url, session))) as events:
+        async for event in events:
+            conversation.show(event)
+            seen += [event] if isinstance(event, Frame) else []
+            if len(seen) == _CUT_AFTER_FRAMES:
+                break
+    conversation.line(f"-- connection cut after offset {seen[-1].offset}; the agent writes on --", "red")
+    await asyncio.sleep(1)
+    conversation.line(f"-- resumed with Last-Event-ID: {seen[-1].offset} --", "green")
+    async for event in follow(url, session, after=seen[-1].offset, until="idle"):
+        conversation.show(event)
+        seen += [event] if isinstance(event, Frame) else []
+    stored = [event async for event in follow(url, session, until="now") if isinstance(event, Frame)]
+    if seen != stored:
+        raise click.ClickException(
+            f"the reader saw {len(seen)} frames, which are not the log's {len(stored)}"
+        )
+    console.print(
+        f"\n[bold green]Exact:[/] the reader saw the log's {len(stored)} frames, each once and in order."
+    )

@@ -1,0 +1,43 @@
+"""Logs on standard error, for people or as JSON Lines. A record's `facts` become fields."""
+
+import json
+import logging
+from datetime import UTC, datetime
+from typing import Any
+
+from relay.cli.terminal import printable
+from relay.settings import Settings
+
+
+class _Text(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        facts = "".join(f" {name}={_word(value)}" for name, value in getattr(record, "facts", {}).items())
+        line = f"{_time(record)} {record.levelname:<7} {record.getMessage()}{facts}".replace("\n", "\\n")
+        return printable(f"{line}\n{self.formatException(record.exc_info)}" if record.exc_info else line)
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        fields = {"time": _time(record), "level": record.levelname.lower(), "message": record.getMessage()}
+        if record.exc_info:
+            fields["exception"] = self.formatException(record.exc_info)
+        return json.dumps(fields | getattr(record, "facts", {}))
+
+
+def _time(record: logging.LogRecord) -> str:
+    return (
+        datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    )
+
+
+def _word(value: Any) -> str:
+    text = str(value)
+    return json.dumps(text, ensure_ascii=False) if not text or set(text) & set(' "=') else text
+
+
+def configure_logs(settings: Settings) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Json() if settings.log_format == "json" else _Text())
+    # Libraries stay at warnings: below that, they log URLs.
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.getLogger("relay").setLevel(settings.log_level.upper())

@@ -1,0 +1,59 @@
+"""Flags from the settings' one declaration, and errors as one line."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from relay.cli.logs import configure_logs
+from relay.cli.terminal import printable
+from relay.protocol.errors import RelayError
+from relay.settings import FIELDS, Settings, about, flag, variable
+
+Command = Callable[..., None]
+
+
+def with_settings(*wanted: str) -> Callable[[Command], Command]:
+    """Give a command the flags of these groups or settings. It gets them as its first argument."""
+    names = [name for name in FIELDS if name in wanted or about(name).group in wanted]
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def run(**arguments: Any) -> None:
+            given = {name: value for name in names if (value := arguments.pop(name)) not in (None, ())}
+            if "redis" in given and "url" in given:
+                raise click.UsageError("give --redis or --url, not both")
+            try:
+                # A flag beats the other one's variable.
+                settings = Settings.from_env(**({"url": ""} if "redis" in given else {}), **given)
+                configure_logs(settings)
+                command(settings, **arguments)
+            except (RelayError, ValueError) as error:
+                raise click.ClickException(printable(str(error))) from None
+
+        for name in reversed(names):
+            _option(name)(run)
+        return run
+
+    return decorate
+
+
+def _option(name: str) -> Callable[[Command], Command]:
+    default, facts = FIELDS[name].default, about(name)
+    shown = f"; default: {default:.10g}" if type(default) in (int, float) else f"; default: {default}"
+    text = f"{facts.help}  [{variable(name)}{shown if default and default is not True else ''}]"
+    if isinstance(default, bool):
+        spelling = f"{flag(name)}/--no-{flag(name)[2:]}" if default else flag(name)
+        return click.option(spelling, name, is_flag=True, default=None, help=text)
+    kind = (
+        click.Choice(facts.choices) if facts.choices else str if isinstance(default, tuple) else type(default)
+    )
+    return click.option(
+        flag(name),
+        name,
+        type=kind,
+        multiple=isinstance(default, tuple),
+        metavar=facts.unit or None,
+        help=text,
+    )

@@ -1,0 +1,56 @@
+"""relay publish"""
+
+import asyncio
+import os
+from typing import BinaryIO
+
+import click
+from rich.console import Console
+from rich.progress import Progress
+
+from relay.agents.piping import Pipe
+from relay.agents.targets import open_target
+from relay.cli.options import with_settings
+from relay.protocol.errors import RelayError
+from relay.protocol.names import check_name
+from relay.settings import Settings
+
+_LONG_FILE_BYTES = 1024 * 1024
+
+
+@click.command()
+@click.argument("session")
+@click.argument("file", type=click.File("rb"), default="-")
+@with_settings("redis", "client", "log", "publish_timeout")
+def publish(settings: Settings, session: str, file: BinaryIO) -> None:
+    """Append frames from FILE or standard input, as they come.
+
+    The input is JSON Lines or a JSON array. At a bad line it stops; the frames before it are stored.
+    """
+    check_name(session)
+    # A descriptor of its own: at exit, Python would wait for a thread that still reads sys.stdin.
+    pipe = Pipe(os.fdopen(os.dup(file.fileno()), "rb"), settings)
+    try:
+        asyncio.run(_publish(settings, session, pipe, os.fstat(file.fileno()).st_size))
+    except (RelayError, OSError) as error:
+        unsure = f", and the next {pipe.unsure} may be" if pipe.unsure else ""
+        raise ValueError(f"{error}\n{_stored(pipe.stored)}{unsure}.") from None
+    click.echo(
+        f"{_stored(pipe.stored)}, up to offset {pipe.offset}." if pipe.stored else "No frames.", err=True
+    )
+
+
+def _stored(count: int) -> str:
+    return "1 frame was stored" if count == 1 else f"{count} frames were stored"
+
+
+async def _publish(settings: Settings, session: str, pipe: Pipe, size: int) -> None:
+    target, console = open_target(settings), Console(stderr=True)
+    try:
+        with Progress(
+            console=console, transient=True, disable=size < _LONG_FILE_BYTES or not console.is_terminal
+        ) as bar:
+            task = bar.add_task("Publishing", total=size)
+            await pipe.run(target, session, lambda done: bar.advance(task, done))
+    finally:
+        await target.close()

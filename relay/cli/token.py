@@ -1,0 +1,45 @@
+"""relay token"""
+
+import click
+
+from relay.cli.options import with_settings
+from relay.protocol.names import check_name
+from relay.server.grants import SCOPES
+from relay.server.tokens import mint
+from relay.settings import Settings
+
+
+@click.command()
+@click.option(
+    "--scope", "scopes", multiple=True, required=True, help=f"Of {', '.join(SCOPES)}. May be repeated."
+)
+@click.option(
+    "--session",
+    "sessions",
+    multiple=True,
+    required=True,
+    metavar="ID",
+    help="A session id, or a prefix and *. May be repeated.",
+)
+@click.option("--ttl", type=click.IntRange(1), default=3600, show_default=True, metavar="SECONDS")
+@click.option("--subject", help="Who the token is for: its sub claim.")
+@click.option(
+    "--agent", "agents", multiple=True, metavar="NAME", help="A worker pool it may use. By default, all."
+)
+@with_settings("tokens")
+def token(
+    settings: Settings,
+    scopes: tuple[str, ...],
+    sessions: tuple[str, ...],
+    ttl: int,
+    subject: str | None,
+    agents: tuple[str, ...],
+) -> None:
+    """Mint a token with the relay's secret."""
+    words = " ".join(scopes).replace(",", " ").split()
+    if unknown := set(words) - set(SCOPES):
+        raise click.BadParameter(f"{min(unknown)!r} is not one of {', '.join(SCOPES)}", param_hint="--scope")
+    for pattern in sessions:
+        if pattern != "*":
+            check_name(pattern.removesuffix("*"))
+    click.echo(mint(settings, words, sessions, ttl, subject, agents))
