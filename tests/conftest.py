@@ -1,0 +1,53 @@
+import os
+import uuid
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.harness.processes import Stack
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+for name in [name for name in os.environ if name.startswith("RELAY_") and not name.startswith("RELAY_TEST_")]:
+    del os.environ[name]
+
+
+@pytest.fixture(scope="session")
+def shared_stack():
+    with Stack() as stack:
+        yield stack
+
+
+@pytest.fixture(scope="session")
+def redis(shared_stack):
+    """Shared between tests, like `relay` and `other_relay`. A test that breaks things uses `stack`."""
+    server = shared_stack.redis()
+    yield server
+    client = server.client
+    # Only a bare log, which is its writer's own, may be without an expiry.
+    lasting = [key for key in client.scan_iter(count=10_000) if client.ttl(key) == -1]
+    assert [key for key in lasting if not key.endswith(b":log") or client.exists(key[:-3] + b"state")] == []
+
+
+@pytest.fixture(scope="session")
+def relay(shared_stack, redis):
+    return shared_stack.relay(redis)
+
+
+@pytest.fixture(scope="session")
+def other_relay(shared_stack, redis):
+    return shared_stack.relay(redis)
+
+
+@pytest.fixture
+def stack():
+    with Stack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def session():
+    return f"s-{uuid.uuid4().hex[:12]}"

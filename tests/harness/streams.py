@@ -1,0 +1,142 @@
+"""Frames to send, and a reader of SSE that shares no code with the relay."""
+
+import asyncio
+import contextlib
+import json
+from dataclasses import dataclass
+
+import httpx
+
+from tests.harness.waiting import PATIENCE
+
+
+def update(kind, **fields):
+    params = {"sessionId": "s", "update": {"sessionUpdate": kind, **fields}}
+    return {"jsonrpc": "2.0", "method": "session/update", "params": params}
+
+
+def chunk(text):
+    return update("agent_message_chunk", content={"type": "text", "text": str(text)})
+
+
+def prompt(*texts, id=1):
+    params = {"sessionId": "s", "prompt": [{"type": "text", "text": text} for text in texts]}
+    return {"jsonrpc": "2.0", "id": id, "method": "session/prompt", "params": params}
+
+
+def ending(reason="end_turn", id=1):
+    return {"jsonrpc": "2.0", "id": id, "result": {"stopReason": reason}}
+
+
+def ask(id=7):
+    options = [{"optionId": "allow", "name": "Allow", "kind": "allow_once"}]
+    params = {"sessionId": "s", "toolCall": {"toolCallId": "t"}, "options": options}
+    return {"jsonrpc": "2.0", "id": id, "method": "session/request_permission", "params": params}
+
+
+def lines(frames):
+    return b"\n".join(frame if isinstance(frame, bytes) else json.dumps(frame).encode() for frame in frames)
+
+
+def append(relay, session, *frames, **options):
+    """Append over HTTP, and return the answer."""
+    response = relay.http.post(f"/v1/sessions/{session}/frames", content=lines(frames), **options)
+    assert response.status_code == 200, response.text
+    return response.json()
+
+
+@dataclass
+class Event:
+    name: str
+    """`frame` for an unnamed event, `comment` or `retry` for a block with no data."""
+    id: str | None
+    data: bytes
+
+    @property
+    def json(self):
+        return json.loads(self.data)
+
+
+def parse(body):
+    """The whole events of a stream's bytes. One that was cut short is left out, as a browser does."""
+    events = []
+    for block in body.split(b"\n\n")[:-1]:
+        fields = {name: value for name, _, value in (line.partition(b": ") for line in block.split(b"\n"))}
+        unnamed = b"frame" if b"data" in fields else b"comment" if b"" in fields else b"retry"
+        event_id = fields[b"id"].decode() if b"id" in fields else None
+        data = fields.get(b"data") or fields.get(b"") or fields[b"retry"]
+        events.append(Event(fields.get(b"event", unnamed).decode(), event_id, data))
+    return events
+
+
+def frames_of(events):
+    return [event.json for event in events if event.name == "frame"]
+
+
+def texts_of(events):
+    updates = (frame.get("params", {}).get("update", {}) for frame in frames_of(events))
+    return [
+        update["content"]["text"]
+        for update in updates
+        if update.get("sessionUpdate") == "agent_message_chunk"
+    ]
+
+
+def names_of(events):
+    return [event.name for event in events if event.name not in ("comment", "retry")]
+
+
+def read(relay, session, headers=None, **query):
+    """A stream that ends by itself; by default, the history."""
+    response = relay.http.get(
+        f"/v1/sessions/{session}/events", params={"until": "now", **query}, headers=headers
+    )
+    assert response.status_code == 200, response.text
+    return parse(response.content)
+
+
+class Stream:
+    """An open stream. `events` holds all that has been read so far."""
+
+    def __init__(self, response):
+        self.response, self.events = response, []
+        self._chunks, self._rest, self._taken = response.aiter_bytes(), bytearray(), 0
+
+    async def next(self):
+        """The next event, or None at the end."""
+        while self._taken == len(self.events):
+            if (data := await anext(self._chunks, None)) is None:
+                return None
+            self._rest += data
+            if (end := self._rest.rfind(b"\n\n", max(0, len(self._rest) - len(data) - 1))) >= 0:
+                self.events += parse(bytes(self._rest[: end + 2]))
+                del self._rest[: end + 2]
+        self._taken += 1
+        return self.events[self._taken - 1]
+
+    async def until(self, name):
+        """Read on to the next event of that name, and return it."""
+        async with asyncio.timeout(PATIENCE):
+            while (event := await self.next()) is not None:
+                if event.name == name:
+                    return event
+        raise AssertionError(f"the stream ended before {name}: {self.events[-3:]}")
+
+    async def rest(self):
+        """Read to the end, and return all events."""
+        async with asyncio.timeout(PATIENCE):
+            while await self.next() is not None:
+                pass
+        return self.events
+
+
+@contextlib.asynccontextmanager
+async def open_stream(relay, session, headers=None, **query):
+    async with (
+        httpx.AsyncClient(timeout=PATIENCE, trust_env=False, verify=False) as client,
+        client.stream(
+            "GET", f"{relay.url}/v1/sessions/{session}/events", params=query, headers=headers
+        ) as response,
+    ):
+        assert response.status_code == 200, await response.aread()
+        yield Stream(response)

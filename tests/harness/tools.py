@@ -1,0 +1,35 @@
+"""Finds the programs that `make tools` installs."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+TOOLS = Path(os.environ.get("RELAY_TEST_TOOLS") or _CACHE / "acp-relay-tools")
+
+
+def missing(what):
+    (pytest.fail if os.environ.get("RELAY_TEST_REQUIRE_TOOLS") else pytest.skip)(
+        f"{what} is missing: make tools"
+    )
+
+
+def need(program):
+    """The program's path. Without it the test is skipped, or in CI fails."""
+    folders = [os.environ["PATH"], "/usr/sbin", TOOLS / "kubernetes/bin", TOOLS / "fast-agent/bin"]
+    return shutil.which(program, path=os.pathsep.join(map(str, folders))) or missing(program)
+
+
+def npm_package(name):
+    path = TOOLS / "npm/node_modules" / name
+    return path if path.exists() else missing(name)
+
+
+def redis_server():
+    """RELAY_TEST_REDIS is a path, or `redis8` or `valkey` for those of `make tools`."""
+    chosen = os.environ.get("RELAY_TEST_REDIS")
+    named = {"redis8": TOOLS / "redis8/bin/redis-server", "valkey": TOOLS / "valkey/bin/valkey-server"}
+    return str(named.get(chosen) or chosen or shutil.which("redis-server") or need("valkey-server"))
