@@ -117,6 +117,15 @@ class Outbox:
         self.check()
         await self._wait(0)
 
+    async def mark_hole(self) -> None:
+        """Tell readers that frames are missing here. A number that is never sent does that."""
+        await self.flush()
+        self._forget(float("inf"))
+        self._first += 1
+        self._hole = True
+        self.check()
+        await self._wait(self._first)
+
     async def flush(self) -> None:
         if self._unacknowledged:
             await self._wait(self.next_number)

@@ -160,14 +160,14 @@ class Publisher:
 
     def _check(self, session: str, message: Message) -> frames.Frame | None:
         """The frame to store, or None if the filter drops it."""
-        frame = self._parse(session, message)
         if self._filter is None:
-            return frame
-        fields = json.loads(frame.data)
-        kept = self._filter(json.loads(frame.data))
-        return None if kept is None else frame if kept == fields else self._parse(session, kept)
+            return self._parse(session, message)
+        # The limits are for what is stored, and the filter may be there to meet them.
+        data = self._parse(session, message, frames.NO_LIMITS).data
+        kept = self._filter(json.loads(data))
+        return None if kept is None else self._parse(session, data if kept == json.loads(data) else kept)
 
-    def _parse(self, session: str, message: Message) -> frames.Frame:
+    def _parse(self, session: str, message: Message, limits: frames.Limits | None = None) -> frames.Frame:
         try:
             if isinstance(message, str):
                 text = message.encode(errors="backslashreplace")
@@ -179,7 +179,7 @@ class Publisher:
                 )
         except (TypeError, ValueError, AttributeError, RecursionError, msgspec.EncodeError) as error:
             raise RelayError("invalid_frame", f"not JSON: {error}") from None
-        return frames.parse(text, self._limits)
+        return frames.parse(text, limits or self._limits)
 
     async def _add(self, outbox: Outbox, frame: frames.Frame) -> None:
         while not self._buffer.has_room(len(frame.data)):

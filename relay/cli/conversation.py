@@ -67,7 +67,8 @@ class Conversation:
         elif method == "session/cancel":
             self.line("[cancel requested]", "dim")
         elif method == "session/request_permission":
-            self.line(f"Permission? {self._title(_object(params.get('toolCall')))}", "magenta")
+            title = params.get("title") or self._title(_object(params.get("toolCall")))
+            self.line(f"Permission? {title}", "magenta")
         elif method == "elicitation/create":
             self.line(f"Question: {params.get('message', '')}", "magenta")
         elif "stopReason" in result:

@@ -20,7 +20,8 @@ _CONTENT = frozenset({
 _CLIENT_METHODS = frozenset({
     "initialize", "authenticate", "logout", "auth/login", "auth/logout", "session/new", "session/load",
     "session/resume", "session/fork", "session/list", "session/close", "session/delete",
-    "session/set_mode", "session/set_model", "session/set_config_option",
+    "session/set_mode", "session/set_model", "session/set_config_option", "providers/list",
+    "providers/set", "providers/disable",
 })
 # fmt: on
 _ERROR_REASONS = ("worker_lost", "no_worker", "turn_timeout", "permission_timeout")
@@ -40,7 +41,7 @@ class Limits(msgspec.Struct, frozen=True):
     depth: int
 
 
-NO_LIMITS = Limits(2**40, 2**20)
+NO_LIMITS = Limits(2**40, 500)
 
 
 class Message(msgspec.Struct, gc=False):
@@ -165,6 +166,11 @@ def _key(request_id: Raw) -> str:
 
 def notification(method: str, params: Mapping[str, Any]) -> dict[str, Any]:
     return {"jsonrpc": "2.0", "method": method, "params": params}
+
+
+def running(session: str) -> dict[str, Any]:
+    """The frame that opens a turn that has no prompt."""
+    return update(session, {"sessionUpdate": "state_update", "state": "running"})
 
 
 def update(session: str, fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,116 @@
+"""Records on their way from a tap to the log. Adding never waits: past the limit, a hole stands in."""
+
+import asyncio
+import logging
+from collections import deque
+
+from relay.agents.publisher import Publisher
+from relay.agents.turn import failure
+from relay.protocol import frames, turns
+from relay.protocol.errors import RelayError, is_passing
+from relay.protocol.frames import Frame
+from relay.protocol.recording import Record
+
+logger = logging.getLogger("relay.tap")
+
+_STARTS = (turns.PROMPT, turns.RUNNING)
+_SMALL_BYTES = 4096
+
+
+class Backlog:
+    def __init__(self, publisher: Publisher, limit: int) -> None:
+        self._publisher = publisher
+        self._limit = limit
+        self._records: deque[Record] = deque()
+        self._bytes = 0
+        self._dropping: set[str] = set()
+        self._refused: set[str] = set()
+        self._new_history: dict[int, bool] = {}
+        self._due = asyncio.Event()
+        self._closing = False
+
+    def add(self, record: Record) -> None:
+        size = len(record.frame.data)
+        # A turn's bounds are always kept, so that readers see it start and end.
+        bound = record.frame.mark in (*_STARTS, turns.END) and size <= _SMALL_BYTES
+        if bound or self._bytes + size <= self._limit or not self._records:
+            self._dropping.discard(record.session)
+        elif record.session in self._dropping:
+            return
+        else:
+            logger.warning(
+                "The buffer is full; frames of session %r are dropped, and marked as a gap", record.session
+            )
+            self._dropping.add(record.session)
+            record = Record(record.session, Frame(b"", turns.HOLE, record.frame.mark.decode()), record.replay)
+        self._records.append(record)
+        self._bytes += len(record.frame.data)
+        self._due.set()
+
+    def close(self) -> None:
+        """Let `run` return once all is stored."""
+        self._closing = True
+        self._due.set()
+
+    async def run(self) -> None:
+        while self._records or not self._closing:
+            if not self._records:
+                self._due.clear()
+                await self._due.wait()
+                continue
+            record = self._records[0]
+            if not record.replay or await self._is_new_history(record):
+                await self._store(record)
+            self._bytes -= len(self._records.popleft().frame.data)
+        try:
+            await self._publisher.close()
+        except RelayError as error:
+            logger.warning("%s", error)
+
+    async def _is_new_history(self, record: Record) -> bool:
+        """A replay is recorded only into an empty log. An empty append tells, and needs no read scope."""
+        while record.replay not in self._new_history:
+            try:
+                await self._publisher._outbox(record.session).flush()
+                ack = await self._publisher._target.append(record.session, [])
+                self._new_history[record.replay] = ack.offset == 0
+            except RelayError as error:
+                if not is_passing(error):
+                    return self._new_history.setdefault(record.replay, False)
+                await asyncio.sleep(0.5)
+        return self._new_history[record.replay]
+
+    async def _store(self, record: Record) -> None:
+        session, frame = record.session, record.frame
+        if session in self._refused and frame.mark not in _STARTS:
+            return
+        try:
+            if session in self._refused:
+                self._refused.remove(session)
+                await self._publisher._outbox(session).mark_hole()
+            if frame.mark == turns.HOLE:
+                await self._lose(session, frame.key.encode())
+            else:
+                await self._send(session, frame)
+        except RelayError as error:
+            logger.warning("%s; recording goes on with the session's next turn", error)
+            self._refused.add(session)
+            if frame.mark == turns.PROMPT and error.code == "turn_ended":  # that was about the turn before
+                await self._store(record)
+
+    async def _send(self, session: str, frame: Frame) -> None:
+        try:
+            await self._publisher.send(session, frame.data)
+        except RelayError as error:
+            if error.code not in ("too_large", "invalid_frame"):
+                raise
+            logger.warning("A frame of session %r is marked as a gap: %s", session, error)
+            await self._lose(session, frame.mark)
+
+    async def _lose(self, session: str, mark: turns.Mark) -> None:
+        outbox = self._publisher._outbox(session)
+        if mark in _STARTS:
+            await self._publisher.send(session, frames.running(session))
+        await outbox.mark_hole()
+        if mark == turns.END:
+            outbox.end(failure("agent_error", "The turn's ending could not be stored."))

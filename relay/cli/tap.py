@@ -1,0 +1,65 @@
+"""relay tap"""
+
+import asyncio
+import contextlib
+import dataclasses
+import os
+import signal
+from typing import Any
+
+import click
+
+from relay.agents.publisher import Publisher
+from relay.agents.tap import Tap
+from relay.cli.options import with_settings
+from relay.cli.terminal import printable
+from relay.protocol.names import check_name
+from relay.protocol.recording import OMISSIONS
+from relay.settings import Settings
+
+_FOR_EVER = 1e9
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.argument("command", nargs=-1, required=True, metavar="-- AGENT…")
+@click.option("--session-prefix", default="", metavar="TEXT", help="Put before the agent's session ids.")
+@click.option("--omit", default="", metavar="LIST", help=f"What not to record, of {','.join(OMISSIONS)}.")
+@with_settings("redis", "client", "log", "publish_buffer_bytes", "logging")
+def tap(settings: Settings, command: tuple[str, ...], session_prefix: str, omit: str) -> None:
+    """Run a stdio ACP agent for an editor, and record its sessions.
+
+    Bytes, standard error, signals and the exit code pass through unchanged.
+    """
+    omitted = omit.replace(",", " ").split()
+    if unknown := set(omitted) - OMISSIONS.keys():
+        raise click.BadParameter(
+            f"{min(unknown)!r} is not one of {', '.join(OMISSIONS)}", param_hint="--omit"
+        )
+    check_name(session_prefix or "-", "--session-prefix")
+
+    def leave_out(frame: dict[str, Any] | None) -> dict[str, Any] | None:
+        for name in omitted:
+            frame = frame and OMISSIONS[name](frame)
+        return frame
+
+    async def run() -> None:
+        # Only a full buffer makes the tap give frames up.
+        chosen = dataclasses.asdict(dataclasses.replace(settings, publish_timeout=_FOR_EVER))
+        chosen["url"] = settings.url or settings.redis or None
+        publisher = Publisher(filter=leave_out if omitted else None, **chosen)
+        try:
+            _exit_as(await Tap(publisher, session_prefix, settings.publish_buffer_bytes).run(command))
+        except OSError as error:
+            click.echo(printable(f"Error: cannot run {command[0]}: {error.strerror}"), err=True)
+            _exit_as(127 if isinstance(error, FileNotFoundError) else 126)
+
+    asyncio.run(run())
+
+
+def _exit_as(code: int) -> None:
+    """At once, since a publisher that cannot reach its log would wait for it."""
+    if code < 0:
+        with contextlib.suppress(OSError):  # SIGKILL has no handler to reset
+            signal.signal(-code, signal.SIG_DFL)
+        signal.raise_signal(-code)
+    os._exit(code if code >= 0 else 128 - code)

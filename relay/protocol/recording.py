@@ -1,0 +1,122 @@
+"""Which messages between an ACP client and its agent belong in a log, and in which session's.
+
+From the agent: updates, permission and elicitation requests, and its response to a prompt. From the client:
+prompts, cancels and successful answers. All else is left out, so credentials (in `initialize`,
+`authenticate` and `session/new`) and file and terminal calls never reach the log.
+"""
+
+import hashlib
+import re
+from typing import Any
+
+import msgspec
+
+from relay.protocol import frames, jsontext, turns
+from relay.protocol.frames import Frame
+
+_ASKS = ("session/request_permission", "elicitation/create")
+_REPLAYS = ("session/load", "session/resume")
+_NOT_IN_NAMES = re.compile(r"[%/{}*\s\x00-\x1f\x7f-\x9f]")
+
+_THOUGHTS = ("agent_thought", "agent_thought_chunk")
+_TOOL_OUTPUT = ("tool_call_content_chunk", "terminal_update", "terminal_output_chunk")
+_TOOL_IO = ("rawInput", "rawOutput", "content", "_meta")
+
+
+class Record(msgspec.Struct):
+    session: str
+    """The agent's own id for it."""
+    frame: Frame
+    replay: int = 0
+    """For history that the agent plays again: the number of that replay."""
+
+
+class Recorder:
+    """Responses name no session, and each side numbers its own requests, so both directions are tracked."""
+
+    def __init__(self) -> None:
+        self._prompts: dict[str, tuple[str, bool]] = {}
+        self._running: set[str] = set()
+        self._asks: dict[str, str] = {}
+        self._loads: dict[str, tuple[str, int]] = {}
+        self._replays = 0
+
+    def from_client(self, frame: Frame) -> Record | None:
+        message, method, session = _open(frame)
+        if method is None:
+            session = self._asks.pop(frames.request_key(frame.data), None)
+            return Record(session, frame) if session and frame.mark == turns.ANSWER else None
+        if session and method in _REPLAYS and message.id:
+            self._replays += 1
+            self._loads[frames.request_key(frame.data)] = (session, self._replays)
+        if session and frame.mark == turns.PROMPT:
+            self._prompts[frame.key] = (session, session in self._running)
+            self._running.add(session)
+        return Record(session, frame) if session and frame.mark in (turns.PROMPT, turns.CANCEL) else None
+
+    def from_agent(self, frame: Frame) -> Record | None:
+        record = self._from_agent(frame)
+        if record and not record.replay and frame.mark in (turns.RUNNING, turns.END):
+            (self._running.add if frame.mark == turns.RUNNING else self._running.discard)(record.session)
+        return record
+
+    def _from_agent(self, frame: Frame) -> Record | None:
+        message, method, session = _open(frame)
+        if method is None:
+            key = frames.request_key(frame.data)
+            self._loads.pop(key, None)
+            session, during_turn = self._prompts.pop(key, (None, False))
+            # The refusal of a second prompt would read as the end of the first one's turn.
+            refused = during_turn and session in self._running and frames.is_error(message)
+            return Record(session, frame) if session and not refused else None
+        if session and method in _ASKS:
+            self._asks[frame.key] = session
+            return Record(session, frame)
+        if session and method == "session/update":
+            replay = next((number for loaded, number in self._loads.values() if loaded == session), 0)
+            return Record(session, frame, replay)
+        return None
+
+
+def _open(frame: Frame) -> tuple[frames.Message, str | None, str | None]:
+    message = frames.split(jsontext.mask(frame.data))
+    if not message.method:
+        return message, None, None
+    return (
+        message,
+        jsontext.string(message.method),
+        jsontext.string(jsontext.members(message.params).get("sessionId")),
+    )
+
+
+def session_name(prefix: str, session: str) -> str:
+    """An agent's id may be any string. What a session id cannot hold is percent-encoded."""
+    name = prefix + _NOT_IN_NAMES.sub(lambda match: "".join(f"%{b:02X}" for b in match[0].encode()), session)
+    return name if len(name) <= 200 else f"{name[:183]}~{hashlib.sha256(name.encode()).hexdigest()[:16]}"
+
+
+def omit_thoughts(frame: dict[str, Any]) -> dict[str, Any] | None:
+    return None if _kind(frame) in _THOUGHTS else frame
+
+
+def omit_tool_io(frame: dict[str, Any]) -> dict[str, Any] | None:
+    """Tool calls keep their title, kind, status and locations."""
+    if _kind(frame) in _TOOL_OUTPUT:
+        return None
+    inside = [frame.get("params")]
+    while inside:
+        if isinstance(value := inside.pop(), dict):
+            if "toolCallId" in value:
+                for name in _TOOL_IO:
+                    value.pop(name, None)
+            inside += value.values()
+    return frame
+
+
+def _kind(frame: dict[str, Any]) -> object:
+    params = frame.get("params")
+    update = params.get("update") if isinstance(params, dict) else None
+    return update.get("sessionUpdate") if isinstance(update, dict) else None
+
+
+OMISSIONS = {"thoughts": omit_thoughts, "tool-io": omit_tool_io}
