@@ -32,10 +32,15 @@ class Replica:
         self.readers = Readers(settings, self.metrics)
         self.body_bytes = 0
         """Of the requests being served."""
-        self.met_redis = self.draining = False
+        self.draining = False
         self._tasks: list[asyncio.Task[None]] = []
         self._evicts = False
         self._trouble = ""
+
+    @property
+    def met_redis(self) -> bool:
+        """One shard is enough: a replica that starts while another is down can serve the rest."""
+        return self.store.connections.has_answered
 
     def start(self) -> None:
         """Also called by the first request, since a mounted app gets no lifespan events."""
@@ -74,7 +79,6 @@ class Replica:
         metrics = self.metrics
         try:
             found = await health(self.store)
-            self.met_redis = True
             metrics.turns = await self.store.index.turns()
         except RelayError as error:
             if self._trouble != error.detail:

@@ -6,17 +6,20 @@ from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import quote, urlsplit
 
-from redis.asyncio.connection import AbstractConnection, Connection, parse_url
+from redis.asyncio.connection import AbstractConnection, Connection, SSLConnection, parse_url
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
+from redis.exceptions import RedisError
 
 from relay.settings import Settings, data_folder, secret
 
 Node = tuple[str, int]
 
-_URL = re.compile(r"(rediss?)\+(sentinel|cluster)://([^/?]*@)?([^/?]+)([^?]*)(.*)")
+_URL = re.compile(r"(rediss?)\+(sentinel|cluster)://([^/?#]*@)?([^/?#]+)([^?]*)(.*)")
+_TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 _FORMS = (
     "redis://, rediss://, unix://, redis[s]+sentinel://HOST:PORT,…/NAME or redis[s]+cluster://HOST:PORT,…"
+    ", and percent-encode the password"
 )
 
 
@@ -40,13 +43,15 @@ class Address:
     def of(cls, settings: Settings) -> "Address":
         password = secret(settings, "redis_password")
         try:
-            address = cls._parse(settings.redis or embedded_url(settings))
+            address = cls._parse(settings.redis.strip() or embedded_url(settings))
             if password:
                 address.options.setdefault("password", password)
-            address.connection(address.seeds[0])
-        except (ValueError, TypeError):
+            connection = address.connection(address.seeds[0])
+        except (ValueError, TypeError, RedisError):
             # The cause would quote the URL, which may hold a password.
             raise ValueError(f"--redis is not a URL that we can read; use {_FORMS}") from None
+        if isinstance(connection, SSLConnection):
+            _check_tls(connection, address.options)
         address.sentinel_password = secret(settings, "sentinel_password")
         return address
 
@@ -59,7 +64,11 @@ class Address:
         scheme, kind, user, hosts, path, query = match.groups("")
         parts = [urlsplit("//" + host) for host in hosts.split(",")]
         seeds = [(p.hostname or "", p.port or (26379 if kind == "sentinel" else 6379)) for p in parts]
+        if not all(host for host, _ in seeds):
+            raise ValueError
         if kind == "cluster":
+            if path not in ("", "/", "/0"):  # a Cluster has one database
+                raise ValueError
             return cls("cluster", seeds, _options(f"{scheme}://{user}host{query}"))
         service, _, database = path.strip("/").partition("/")
         if not service:
@@ -87,4 +96,19 @@ class Address:
 
 
 def _options(url: str) -> dict[str, Any]:
-    return dict(parse_url(url))
+    options, parts = dict(parse_url(url)), urlsplit(url)
+    # redis-py would pass over these, and so reach another host or database than was meant.
+    if parts.fragment or not (parts.scheme == "unix" or re.fullmatch(r"/?[0-9]*/?", parts.path)):
+        raise ValueError
+    if parts.scheme == "unix" and "path" not in options:
+        raise ValueError
+    return options
+
+
+def _check_tls(connection: SSLConnection, options: dict[str, Any]) -> None:
+    """Otherwise a bad file would look like an outage."""
+    try:
+        connection.ssl_context.get()
+    except OSError as error:
+        files = ", ".join(f"{name}={options[name]}" for name in _TLS_FILES if name in options)
+        raise ValueError(f"--redis: cannot set up TLS with {files}: {error.strerror or error}") from None

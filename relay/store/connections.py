@@ -1,6 +1,7 @@
 """A fixed set of links for each primary, and the retries that are always safe."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -18,23 +19,28 @@ Lane = Literal["read", "write", "live"]
 
 _RECONNECT_AFTER = 0.1
 _REDIRECTS = 20
-_REPLICATION_MS = 2000
+_REPLICATION_SECONDS = 1.0
+# Replies that keep every writer from renewing its lease.
+_OUTAGES = ("MISCONF", "NOREPLICAS", "BUSY")
 
 
 class Connections:
     def __init__(self, settings: Settings, gather: float) -> None:
         self.address = Address.of(settings)
         self.on_push: Callable[[Link, Any], None] = lambda link, reply: None
+        self.on_reroute: Callable[[], None] = lambda: None
+        """Called when a link has failed or a slot has moved."""
         self.on_trouble: list[Callable[[], None]] = []
+        """Called when Redis may have lost writes."""
+        self.has_answered = False
         self.observe: Callable[[float | None], None] = lambda seconds: None
         """Told how long each call took, or None if it failed."""
         self._timeout = settings.redis_timeout
         self._gather = gather
         self._topology = topology.KINDS[self.address.kind](self.address, self._timeout, self._changed)
         self._links: dict[tuple[Lane, Node], Link] = {}
-        self._watching: asyncio.Task[None] | None = None
-        self._discovered = asyncio.Event()
         self._troubled_at: float | None = None
+        self._stumbled_at: dict[Node, float] = {}
         self._closed = False
 
     async def call(self, lane: Lane, slot: int, *commands: Command, replicas: int = 0) -> list[Any]:
@@ -55,62 +61,74 @@ class Connections:
         asked: Node | None = None
         first: list[Command] = []
         for _ in range(_REDIRECTS):
-            link = self.link(lane, asked or self._topology.node(slot) or await self._first_node(slot))
+            node = asked or self._topology.node(slot) or await self._topology.find(slot)
+            link = self.link(lane, node)
             if asked:
                 first.append(("ASKING",))
             replies = await link.send([*first, *commands] if first else commands)
             error, replies, first = _error(replies), replies[len(first) :], []
             if error is None:
                 if replicas:
-                    await self._replicate(link, replicas)
+                    await self._replicate(node, link, replicas)
                 return replies
             if isinstance(error, redis.NoScriptError):
                 first = [
                     ("SCRIPT", "LOAD", scripts.SOURCES[str(c[1])]) for c in commands if c[0] == "EVALSHA"
                 ]
             elif isinstance(error, redis.MovedError):
-                self._topology.moved(slot, (error.host, error.port))
+                self._topology.moved(slot, _named(error, node))
                 asked = None
             elif isinstance(error, redis.AskError):
-                asked = (error.host, error.port)
+                asked = _named(error, node)
             elif isinstance(error, redis.TryAgainError):  # the slot's keys are on their way to another node
                 asked = None
                 await asyncio.sleep(0.05)
             else:
-                raise self._refusal(link, error)
+                raise self._refusal(node, link, error)
         raise RelayError("unavailable", "the session's Cluster slot is moving")
 
-    async def _replicate(self, link: Link, replicas: int) -> None:
+    async def _replicate(self, node: Node, link: Link, replicas: int) -> None:
         """WAIT counts only for the connection that wrote, and reports a shortfall as a number."""
-        [reached] = await link.send([("WAIT", replicas, _REPLICATION_MS)])
+        patience_ms = math.ceil(min(_REPLICATION_SECONDS, self._timeout / 2) * 1000)
+        reached = await link.replicated(("WAIT", replicas, patience_ms))
         if isinstance(reached, Exception):
-            raise self._refusal(link, reached)
+            raise self._refusal(node, link, reached)
         if reached < replicas:
             detail = (
                 f"{reached} of {replicas} Redis replicas have the append (--min-replicas); it may be stored"
             )
             raise RelayError("unavailable", detail)
 
-    def _refusal(self, link: Link, error: Exception) -> RelayError:
+    def _refusal(self, node: Node, link: Link, error: Exception) -> RelayError:
         if isinstance(error, redis.OutOfMemoryError):
             return RelayError("redis_full", "Redis is full (maxmemory); nothing was stored")
-        if isinstance(error, redis.ReadOnlyError | redis.MasterDownError | redis.ClusterDownError):
-            link.fail(error)  # a name or a proxy may lead the next connection to the new primary
+        if isinstance(error, redis.ReadOnlyError | redis.MasterDownError):
+            link.demote()
+        elif isinstance(error, redis.ClusterDownError):  # by default, one lost shard stops them all
+            self._stumbled_at |= dict.fromkeys(self._topology.primaries, time.monotonic())
+        elif str(error).startswith(_OUTAGES):
+            self._stumbled_at[node] = time.monotonic()
         return RelayError("unavailable", f"Redis refused: {error}")
 
     async def ask_all(self, command: Command) -> list[Any]:
-        """Every primary's reply."""
-        await self._first_node(0)
+        """Every primary's reply, which may be an error."""
+        if not self._topology.primaries:
+            await self._topology.find(0)
         links = [self.link("read", node) for node in self._topology.primaries]
-        replies = [(await link.send([command]))[0] for link in links]
-        if error := _error(replies):
-            raise self._refusal(links[replies.index(error)], error)
+
+        async def ask(link: Link) -> Any:
+            [reply] = await link.send([command])
+            self.has_answered = True
+            return reply
+
+        replies = await asyncio.gather(*map(ask, links), return_exceptions=True)
+        if failures := [reply for reply in replies if isinstance(reply, RelayError)]:
+            raise failures[0]
         return replies
 
     def node(self, slot: int) -> Node | None:
         """The slot's primary, if it is known yet."""
-        if self._watching is None and self._topology.interval:
-            self._watching = asyncio.create_task(self._watch(self._topology.interval))
+        self._topology.watch()
         return self._topology.node(slot)
 
     def link(self, lane: Lane, node: Node) -> Link:
@@ -125,7 +143,9 @@ class Connections:
         """How long this process has had the slot's primary without a break."""
         node = self._topology.node(slot)
         link = self._links.get(("read", node)) if node else None
-        return time.monotonic() - link.steady_since if link and link.steady_since else 0.0
+        if not (node and link and link.connected_at) or link.failure:
+            return 0.0
+        return time.monotonic() - max(link.connected_at, self._stumbled_at.get(node, 0.0))
 
     def troubled_within(self, seconds: float) -> bool:
         """Whether a connection was lost or a primary changed that recently."""
@@ -133,9 +153,6 @@ class Connections:
 
     async def close(self) -> None:
         self._closed = True
-        if self._watching:
-            self._watching.cancel()
-            await asyncio.wait([self._watching])
         await asyncio.gather(self._topology.close(), *(link.close() for link in self._links.values()))
 
     def _connect(self, lane: Lane, node: Node) -> Link:
@@ -143,35 +160,41 @@ class Connections:
             self.address.connection(node),
             self.address.name(node),
             self._timeout,
+            primary=True,
             gather=self._gather if lane == "write" else 0.0,
             on_push=(lambda reply: self.on_push(link, reply)) if lane == "live" else None,
-            on_failure=self._note_trouble,
+            on_trouble=lambda: self._link_in_trouble(lane, node, link),
         )
         return link
 
-    async def _first_node(self, slot: int) -> Node:
-        if self.node(slot) is None:
-            await self._discovered.wait()
-        if (node := self.node(slot)) is None:
-            raise RelayError("unavailable", f"no Redis primary is known: {self._topology.trouble}")
-        return node
-
-    async def _watch(self, interval: float) -> None:
-        while True:
-            await self._topology.discover()
-            self._discovered.set()
-            await asyncio.sleep(interval)
+    def _link_in_trouble(self, lane: Lane, node: Node, link: Link) -> None:
+        if lane != "live" and node in self._topology.primaries:
+            self._stumbled_at[node] = time.monotonic()
+        if not link.failure:
+            return
+        if link.demoted:  # the node's name, or a proxy, may lead new connections to the new primary
+            for other in [other for (_, place), other in self._links.items() if place == node]:
+                other.fail("it is a replica, not a primary")
+        self._troubled_at = time.monotonic()
+        self.on_reroute()
+        if link.connected_at:  # one more failure to connect is no news
+            self._tell_of_trouble()
 
     def _changed(self) -> None:
-        for lane, node in list(self._links):
-            if node not in self._topology.primaries:
-                self._links.pop((lane, node)).fail("it is no longer a primary")
-        self._note_trouble()
+        primaries = self._topology.primaries
+        self._stumbled_at = {node: at for node, at in self._stumbled_at.items() if node in primaries}
+        for lane, node in [key for key in self._links if key[1] not in primaries]:
+            self._links.pop((lane, node)).fail("it is no longer a primary")
+        self.on_reroute()
 
-    def _note_trouble(self) -> None:
-        self._troubled_at = time.monotonic()
+    def _tell_of_trouble(self) -> None:
         for listener in self.on_trouble:
             listener()
+
+
+def _named(redirect: redis.AskError, sender: Node) -> Node:
+    """A node that does not know its clients' way to the other one leaves out the host."""
+    return redirect.host or sender[0], redirect.port
 
 
 def _error(replies: list[Any]) -> Exception | None:

@@ -15,10 +15,10 @@ class Health(msgspec.Struct):
 
 
 async def health(store: Store) -> Health:
-    nodes = [
-        dict(line.split(":", 1) for line in text.decode(errors="replace").splitlines() if ":" in line)
-        for text in await store.connections.ask_all(("INFO", "memory", "persistence"))
-    ]
+    replies = await store.connections.ask_all(("INFO", "memory", "persistence"))
+    # A Redis user that may not run INFO can still do all else.
+    texts = [reply.decode(errors="replace") if isinstance(reply, bytes) else "" for reply in replies]
+    nodes = [dict(line.split(":", 1) for line in text.splitlines() if ":" in line) for text in texts]
     memory = [(int(node.get("used_memory", 0)), int(node.get("maxmemory", 0))) for node in nodes]
     statuses = ("rdb_last_bgsave_status", "aof_last_write_status", "aof_last_bgrewrite_status")
     return Health(

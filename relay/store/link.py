@@ -5,9 +5,10 @@ connection that wrote. A link never reconnects: once it fails, `Connections` mak
 """
 
 import asyncio
+import logging
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 import hiredis
@@ -16,12 +17,16 @@ from redis.exceptions import RedisError, ResponseError
 
 from relay.protocol.errors import RelayError
 
+logger = logging.getLogger("relay.redis")
+
 Command = tuple[Any, ...]
 """Its words are bytes, str or int."""
 
 _TICK = 0.5
-_PING_AFTER = 2  # ticks of silence
+_PROBE_EVERY = 2  # ticks
 _STALLED_AFTER = 4
+# PING fails while Redis loads its data. HELLO tells the role and, unlike ROLE and INFO, is open to any user.
+_PROBE: tuple[Command, ...] = (("PING",), ("HELLO", 2))
 
 
 class Link:
@@ -31,35 +36,44 @@ class Link:
         name: str,
         timeout: float,
         *,
+        primary: bool = False,
         gather: float = 0.0,
         on_push: Callable[[Any], None] | None = None,
-        on_failure: Callable[[], None] | None = None,
+        on_trouble: Callable[[], None] | None = None,
     ) -> None:
-        """With `on_push` this is a subscriber: every reply goes there, and only `post` may be used."""
+        """With `on_push` this is a subscriber: every reply goes there, and only `post` may be used.
+
+        With `primary` it fails if the node is a replica, whose lag would pass for lost frames.
+        `on_trouble` is called when it fails, and again and again while it stalls.
+        """
         self.failure: str | None = None
         self.failed_at = 0.0
-        self.steady_since: float | None = None
-        """Since when the node has answered without a pause."""
+        self.connected_at: float | None = None
+        self.demoted = False
         self._connection = connection
         self._name = name
         self._timeout = timeout
+        self._primary = primary
         self._gather = gather
         self._on_push = on_push
-        self._on_failure = on_failure
+        self._on_trouble = on_trouble
         self._loop = asyncio.get_running_loop()
         self._unsent: list[bytes] = []
         self._waiting: deque[tuple[asyncio.Future[list[Any]], int]] = deque()
+        self._replicating: asyncio.Future[list[Any]] | None = None
         self._due = asyncio.Event()
-        self._quiet_ticks = 0
+        self._ticks = self._quiet_ticks = 0
         self._timer = self._loop.call_later(_TICK, self._tick)
-        self._tasks = [self._loop.create_task(self._write())]
+        self._tasks: list[asyncio.Task[None]] = []
+        self._start(self._write)
 
     def send(self, commands: Sequence[Command]) -> asyncio.Future[list[Any]]:
         """One reply for each command. An error reply is a value; a lost connection raises `unavailable`."""
         if self.failure:
             raise RelayError("unavailable", self.failure)
         future: asyncio.Future[list[Any]] = self._loop.create_future()
-        self._unsent += map(hiredis.pack_command, commands)
+        # All or nothing: a command with no future would hand its reply to the next caller.
+        self._unsent += [hiredis.pack_command(command) for command in commands]
         self._waiting.append((future, len(commands)))
         self._due.set()
         return future
@@ -69,57 +83,84 @@ class Link:
             self._unsent.append(hiredis.pack_command(command))
             self._due.set()
 
+    async def replicated(self, wait: Command) -> Any:
+        """The reply to a WAIT that covers all that has been answered on this link.
+
+        Replies come in order, so one that is on its way already does. Sharing it matters: each WAIT holds
+        up the whole link, and for its full time while replicas are missing.
+        """
+        if self._replicating is None or self._replicating.done():
+            self._replicating = self.send([wait])
+        return (await asyncio.shield(self._replicating))[0]
+
+    def demote(self) -> None:
+        self.demoted = True
+        self.fail("it is a replica, not a primary")
+
     def fail(self, cause: object) -> None:
         if self.failure:
             return
         self.failure = f"Redis at {self._name} is unavailable: {cause}"
-        self.failed_at, self.steady_since = time.monotonic(), None
+        self.failed_at = time.monotonic()
         self._timer.cancel()
         self._unsent.clear()
         self._due.set()
         for task in self._tasks:
             task.cancel()
-        self._tasks.append(self._loop.create_task(self._connection.disconnect(nowait=True)))
+        self._start(lambda: self._connection.disconnect(nowait=True))
         while self._waiting:
             future, _ = self._waiting.popleft()
             if not future.done():
                 future.set_exception(RelayError("unavailable", self.failure))
-                future.exception()  # nobody awaits a ping
-        if self._on_failure:
-            self._on_failure()
+                future.exception()  # nobody awaits a probe
+        if self._on_trouble:
+            self._on_trouble()
 
     async def close(self) -> None:
-        self._on_failure = None
+        self._on_trouble = None
         self.fail("closed")
         await asyncio.wait(self._tasks, timeout=1)
 
+    def _start(self, job: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        async def run() -> None:
+            try:
+                await job()
+            except Exception as error:
+                if not (self.failure or isinstance(error, RedisError | OSError)):
+                    logger.exception("The connection to %s failed", self._name)
+                self.fail(error)
+
+        self._tasks.append(self._loop.create_task(run()))
+
     async def _write(self) -> None:
-        written = 0.0
+        await self._connection.connect()  # type: ignore[no-untyped-call]
+        await self._connection.send_packed_command(list(map(hiredis.pack_command, _PROBE)), False)
+        self._check_role([await self._reply() for _ in _PROBE])
+        if self.failure:  # which may have come while there was no socket to close yet
+            return await self._connection.disconnect(nowait=True)
+        self.connected_at, self._quiet_ticks, written = time.monotonic(), 0, 0.0
+        self._start(self._read)
+        # On Python 3.11 redis-py can swallow a cancellation, so both loops check the flag.
+        while not self.failure:
+            await self._due.wait()
+            if self._gather and (wait := written + self._gather - time.monotonic()) > 0:
+                await asyncio.sleep(wait)
+            self._due.clear()
+            data, self._unsent, written = b"".join(self._unsent), [], time.monotonic()
+            if data and not self.failure:
+                await self._connection.send_packed_command(data, check_health=False)
+            del data  # it may be a large frame
+
+    async def _reply(self) -> Any:
         try:
-            await self._connection.connect()  # type: ignore[no-untyped-call]
-            self.steady_since = time.monotonic()
-            self._tasks.append(self._loop.create_task(self._read()))
-            # On Python 3.11 redis-py can swallow a cancellation, so both loops check the flag.
-            while not self.failure:
-                await self._due.wait()
-                if self._gather and (wait := written + self._gather - time.monotonic()) > 0:
-                    await asyncio.sleep(wait)
-                self._due.clear()
-                data, self._unsent, written = b"".join(self._unsent), [], time.monotonic()
-                if data and not self.failure:
-                    await self._connection.send_packed_command(data, check_health=False)
-        except (RedisError, OSError) as error:
-            self.fail(error)
+            return await self._connection.read_response(disconnect_on_error=False)
+        except ResponseError as error:
+            return error.with_traceback(None)
 
     async def _read(self) -> None:
         replies: list[Any] = []
         while not self.failure:
-            try:
-                reply = await self._connection.read_response(disconnect_on_error=False)
-            except ResponseError as error:
-                reply = error.with_traceback(None)
-            except (RedisError, OSError) as error:
-                return self.fail(error)
+            reply = await self._reply()
             self._quiet_ticks = 0
             if self._on_push:
                 self._on_push(reply)
@@ -131,15 +172,29 @@ class Link:
                     if not future.done():
                         future.set_result(replies)
                     replies = []
+                del future
             del reply  # it may be a large frame
 
     def _tick(self) -> None:
         """Find a half-open connection. Ticks are counted, not timed, so a pause of ours blames nobody."""
+        self._ticks += 1
         self._quiet_ticks += 1
-        if (self._quiet_ticks - _PING_AFTER) * _TICK >= self._timeout:
+        if (self._quiet_ticks - _PROBE_EVERY) * _TICK >= self._timeout:
             return self.fail(f"no answer for {self._timeout:g} s")
-        if self._quiet_ticks >= _STALLED_AFTER and self.steady_since:
-            self.steady_since = time.monotonic()
-        if self._quiet_ticks == _PING_AFTER:
-            (self.post if self._on_push else lambda ping: self.send([ping]))(("PING",))
         self._timer = self._loop.call_later(_TICK, self._tick)
+        if self._ticks % _PROBE_EVERY == 0 and self.connected_at:
+            if self._on_push:
+                self.post(("PING",))
+            else:
+                self.send(_PROBE).add_done_callback(self._probed)
+        if self._quiet_ticks >= _STALLED_AFTER and self._on_trouble:
+            self._on_trouble()
+
+    def _probed(self, probe: asyncio.Future[list[Any]]) -> None:
+        if not self.failure:
+            self._check_role(probe.result())
+
+    def _check_role(self, replies: list[Any]) -> None:
+        hello = replies[-1] if isinstance(replies[-1], list) else []  # a proxy may not know HELLO
+        if self._primary and (b"role", b"replica") in zip(hello[::2], hello[1::2], strict=False):
+            self.demote()

@@ -18,6 +18,7 @@ from relay.store.link import Link
 
 Listener = Callable[[bytes], None]
 
+_MEND_EVERY = 0.15
 _ASK_AGAIN_AFTER = 1.0
 
 
@@ -28,9 +29,9 @@ class Channels:
         self._links: dict[bytes, Link] = {}
         self._unacknowledged: dict[bytes, float] = {}
         self._mending: asyncio.Task[None] | None = None
-        self._closed = False
+        self._closed = self._rerouted = False
         connections.on_push = self._on_push
-        connections.on_trouble.append(self._on_trouble)
+        connections.on_reroute = self._on_reroute
 
     def subscribe(self, channel: bytes, listener: Listener) -> None:
         if not self._closed:
@@ -74,22 +75,28 @@ class Channels:
             self._unacknowledged[channel] = 0.0
             self._mend_soon()
 
-    def _on_trouble(self) -> None:
-        for channel, link in self._links.items():
-            if link.failure:
-                self._unacknowledged[channel] = 0.0
+    def _on_reroute(self) -> None:
+        self._rerouted = True
         self._mend_soon()
 
     def _mend_soon(self) -> None:
-        if self._unacknowledged and not self._closed and (self._mending is None or self._mending.done()):
+        if self._listeners and not self._closed and (self._mending is None or self._mending.done()):
             self._mending = asyncio.create_task(self._mend())
 
     async def _mend(self) -> None:
-        while self._unacknowledged:
-            await asyncio.sleep(0.15)
+        while self._unacknowledged or self._rerouted:
+            await asyncio.sleep(_MEND_EVERY)
+            if self._rerouted:
+                self._rerouted = False
+                self._unacknowledged |= dict.fromkeys(filter(self._is_astray, self._links), 0.0)
             overdue = time.monotonic() - _ASK_AGAIN_AFTER
             for channel in [c for c, asked in self._unacknowledged.items() if asked < overdue]:
                 self._request(channel)
+
+    def _is_astray(self, channel: bytes) -> bool:
+        """A node that loses a slot does not always tell its subscribers."""
+        link, node = self._links[channel], self._connections.node(slot_of(channel))
+        return bool(link.failure) or (node is not None and self._connections.link("live", node) is not link)
 
 
 def parse_message(message: bytes) -> tuple[Batch, float | None] | None:
