@@ -23,6 +23,10 @@ class BlockingTurn:
     def cancelled(self) -> bool:
         return self._turn.cancelled.is_set()
 
+    @property
+    def answered_by(self) -> str | None:
+        return self._turn.answered_by
+
     def text(self, text: str) -> None:
         self._call(self._turn.text, text)
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from relay.agents.outbox import Outbox
 from relay.protocol import frames
 from relay.protocol.errors import RelayError
+from relay.protocol.history import member
 
 if TYPE_CHECKING:
     from relay.agents.publisher import Message, Model, Publisher
@@ -38,6 +39,8 @@ class Turn:
         """What the turn will end with. By default `cancelled` after a cancel, otherwise `end_turn`."""
         self.cancelled = asyncio.Event()
         """Set when a client has cancelled the turn, or it was ended for this writer."""
+        self.answered_by: str | None = None
+        """The `sub` of the token that answered the last request for permission, if it had one."""
         self._publisher = publisher
         self._outbox = outbox
         self._over = False
@@ -84,13 +87,9 @@ class Turn:
             "params": params,
         }
         reply = await self._ask({"jsonrpc": "2.0", **request})
-        outcome = reply.get("result") if reply else None
-        outcome = outcome.get("outcome") if isinstance(outcome, dict) else None
-        return (
-            outcome.get("optionId")
-            if isinstance(outcome, dict) and outcome.get("outcome") == "selected"
-            else None
-        )
+        self.answered_by = subject_of(member(reply, "result"))
+        outcome = member(reply, "result", "outcome")
+        return member(outcome, "optionId") if member(outcome, "outcome") == "selected" else None
 
     async def _ask(self, request: "Message") -> dict[str, Any] | None:
         """Send a request and wait for its response; None if the turn is cancelled first."""
@@ -114,7 +113,7 @@ class Turn:
         if prompted:
             await outbox.claim(prompted)
         else:
-            running = frames.update(self.session_id, {"sessionUpdate": "state_update", "state": "running"})
+            running = frames.running(self.session_id)
             await self._publisher._add(outbox, self._publisher._parse(self.session_id, running))
             await outbox.flush()
         self.id, self.cancelled = outbox.ack.turn or 0, outbox.cancelled
@@ -159,6 +158,12 @@ class Overdue(TimeoutError):
 
 def failure(reason: str, message: str, **data: str) -> dict[str, Any]:
     return {"error": {"code": _INTERNAL_ERROR, "message": message, "data": {"reason": reason, **data}}}
+
+
+def subject_of(fields: object) -> str | None:
+    """Who the relay says has sent a prompt's or a cancel's `params`, or a reply's `result`."""
+    subject = member(fields, "_meta", "relay", "sub")
+    return subject if isinstance(subject, str) else None
 
 
 def _text(text: str) -> dict[str, str]:

@@ -3,6 +3,7 @@
 Values from a client stay masked JSON text (see protocol/jsontext.py), so they are stored as they were sent.
 """
 
+import functools
 import secrets
 import uuid
 from typing import Any
@@ -18,7 +19,7 @@ from relay.protocol.requests import check_prompt, check_reply
 from relay.server import grants
 from relay.server.calls import Call
 from relay.store import quotas
-from relay.store.queue import enqueue
+from relay.store.queue import Queue
 from relay.store.writes import ANY_TURN, Once, refusal
 
 
@@ -59,9 +60,10 @@ async def prompt(call: Call, content: Raw | None, once: Once | None) -> Ack:
         if uses > (most := settings.max_prompts_per_minute):
             detail = f"more than {most} prompts in a minute (--max-prompts-per-minute)"
             raise RelayError("rate_limited", detail, retry_after=wait)
-    if state.agent:
-        await enqueue(store, settings, state.agent, call.session, frame.key)
-    return await store.writes.prompt(call.session, frame, once)
+    append = functools.partial(store.writes.prompt, call.session, frame, once)
+    if not state.agent:
+        return await append()
+    return await Queue(store, settings, state.agent).submit(call.session, frame.key, append)
 
 
 async def cancel(call: Call, turn: int | None) -> Ack:

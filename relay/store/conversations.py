@@ -1,0 +1,54 @@
+"""What a worker reads of a session: its turn's prompt and cancel, and the turns before."""
+
+import json
+from collections.abc import AsyncIterator
+from typing import Any
+
+from relay.protocol import turns
+from relay.protocol.entries import Entry
+from relay.protocol.offsets import to_entry_id
+from relay.store import Store
+from relay.store.pager import Pager
+from relay.store.writes import refusal
+
+
+async def prompt_of(store: Store, session: str, turn: int) -> dict[str, Any]:
+    """The `params` of the prompt that started a turn."""
+    if (params := await _last(store, session, turns.PROMPT, turn, to_entry_id(turn))) is None:
+        raise refusal("turn_ended", session)
+    return params
+
+
+async def cancel_of(store: Store, session: str, turn: int) -> dict[str, Any] | None:
+    """The `params` of the running turn's last cancel."""
+    return await _last(store, session, turns.CANCEL, turn, b"+")
+
+
+async def turn_before(store: Store, session: str, turn: int) -> int:
+    """The id of the turn before this one, or 0."""
+    _, end = await store.log.last_turns(session, None, turn)
+    return abs(await store.log.turn_at(session, end)) if end else 0
+
+
+async def entries_before(store: Store, session: str, turn: int, count: int) -> AsyncIterator[list[Entry]]:
+    """The pages of the last `count` turns before this one."""
+    cursor, end = await store.log.last_turns(session, count, turn)
+    pager = Pager(store.log, session)
+    while cursor < end and (entries := (await pager.read(cursor)).entries):
+        yield [entry for entry in entries if entry.position <= end]
+        cursor = entries[-1].position
+
+
+async def _last(store: Store, session: str, mark: bytes, turn: int, start: bytes) -> dict[str, Any] | None:
+    keys = store.keys.session(session)
+    while True:
+        command = ("XREVRANGE", keys.log, start, to_entry_id(turn), "COUNT", 32)
+        [entries] = await store.connections.call("read", keys.slot, command)
+        if not entries:
+            return None
+        for _, words in entries:
+            fields = dict(zip(words[::2], words[1::2], strict=True))
+            if fields.get(b"mark") == mark:
+                params = json.loads(fields[b"frame"]).get("params")
+                return params if isinstance(params, dict) else {}
+        start = b"(" + entries[-1][0]

@@ -1,0 +1,106 @@
+"""A client that talks back, and Python workers in the test's own event loop."""
+
+import asyncio
+import contextlib
+import uuid
+
+import httpx
+
+from relay import Worker
+from tests.harness.streams import frames_of, parse, texts_of
+from tests.harness.waiting import PATIENCE, eventually
+
+
+def new_pool():
+    return f"pool-{uuid.uuid4().hex[:8]}"
+
+
+def choose(option):
+    return {"outcome": {"outcome": "selected", "optionId": option}}
+
+
+def outcome(frame):
+    """The stop reason, or the reason of the error, of a frame that ends a turn."""
+    if "error" in frame:
+        return frame["error"].get("data", {}).get("reason", "error")
+    return (frame.get("result") or frame["params"]["update"])["stopReason"]
+
+
+class Chat:
+    """One session through one replica."""
+
+    def __init__(self, relay, session, token=None):
+        self.relay, self.session, self.token = relay, session, token
+
+    @classmethod
+    async def create(cls, relay, agent=None, token=None):
+        response = await cls(relay, "", token).request("POST", "", json={"agent": agent} if agent else {})
+        assert response.status_code == 201, response.text
+        return cls(relay, response.json()["sessionId"], token)
+
+    def through(self, relay, token=None):
+        return Chat(relay, self.session, token or self.token)
+
+    async def request(self, method, path, headers=None, **options):
+        url = f"{self.relay.url}/v1/sessions{self.session and '/' + self.session}{path}"
+        headers = {**(headers or {}), **({"Authorization": f"Bearer {self.token}"} if self.token else {})}
+        async with httpx.AsyncClient(timeout=PATIENCE, trust_env=False, verify=False) as http:
+            return await http.request(method, url, headers=headers, **options)
+
+    async def post(self, verb, headers=None, **body):
+        return await self.request("POST", f"/{verb}", headers, json=body)
+
+    async def must(self, verb, **body):
+        response = await self.post(verb, **body)
+        assert response.is_success, response.text
+        return response.json()
+
+    async def prompt(self, text):
+        return (await self.must("prompt", prompt=text))["turn"]
+
+    async def state(self):
+        return (await self.request("GET", "")).json()
+
+    async def question(self):
+        """Wait for a pending request."""
+
+        async def pending():
+            return (await self.state())["pending"]
+
+        return (await eventually(pending, "a request"))[0]
+
+    async def events(self, **query):
+        async with asyncio.timeout(PATIENCE * 2):
+            return parse((await self.request("GET", "/events", params={"until": "now", **query})).content)
+
+    async def frames(self):
+        return frames_of(await self.events())
+
+    async def hear(self, text):
+        """Wait until the agent has said this in the last turn."""
+
+        async def said():
+            return text in "".join(texts_of(await self.events(last=1)))
+
+        await eventually(said, repr(text))
+
+    async def finish(self):
+        """Wait for the last turn's end. Returns what the agent said in it, and how it ended."""
+        events = await self.events(last=1, until="idle")
+        endings = [f for f in frames_of(events) if "error" in f or "stopReason" in f.get("result", {})]
+        return "".join(texts_of(events)), outcome(endings[0] if endings else frames_of(events)[-1])
+
+    async def say(self, text):
+        await self.prompt(text)
+        return await self.finish()
+
+
+@contextlib.asynccontextmanager
+async def working(redis, pool, answer, **settings):
+    worker = Worker(pool, redis.url, **{"worker_drain_seconds": 0, **settings})
+    worker.serving = asyncio.create_task(worker.serve(answer))
+    try:
+        yield worker
+    finally:
+        worker.stop()
+        await asyncio.wait_for(worker.serving, PATIENCE)
