@@ -1,12 +1,17 @@
-"""An agent that needs no model: it plays a fixed turn, a word at a time."""
+"""An agent that needs no model: it plays fixed turns, a word at a time, and touches no file."""
 
 import asyncio
+import contextlib
 import re
 from collections.abc import Awaitable, Callable
 
+from relay.agents.prompted import PromptedTurn
 from relay.agents.turn import Turn
 
+POOL = "demo"
+
 _WORD_SECONDS = 0.04
+_TOOL_SECONDS = 0.4
 
 _THOUGHT = "The user wants to see a stream survive a broken connection. A long answer will show that best."
 _ANSWER = (
@@ -15,17 +20,101 @@ _ANSWER = (
     "carries on from the next word. Nothing is lost, nothing comes twice, and the agent never notices."
 )
 
+_STEPS = ("Read the client", "Explain what a reload does", "Make the client resume")
+_CLIENT = """const events = new EventSource(`${session}/events?after=now`);
+events.onmessage = ({ data }) => show(JSON.parse(data));
+"""
+_EXPLANATION = f"""## Try to break this answer
+
+{_ANSWER}
+
+| Do this now | And you will see |
+|---|---|
+| Reload the page | the same words, then the rest of them |
+| Open it in a second tab | both tabs in step |
+| Press **Stop** in either | the turn end in both |
+
+The file `chat.js` reads with `after=now`, so after a reload it would miss all that came before:
+
+```js
+{_CLIENT}```
+
+I would like to change that. The question is a frame too, so:
+
+- it is still open after a reload;
+- any tab can answer it, and the *first* answer wins.
+"""
+_VERDICTS = {
+    True: "Done. In a real project, `chat.js` would now replay the conversation and then follow it live.",
+    False: "Understood. I have left `chat.js` as it was.",
+}
+
+
+class _Stopped(Exception):
+    pass
+
 
 async def introduce(turn: Turn) -> None:
-    await _say(turn.thought, _THOUGHT)
-    call = {"toolCallId": "read-1", "title": "Read README.md", "kind": "read"}
+    with contextlib.suppress(_Stopped):
+        await _say(turn, turn.thought, _THOUGHT)
+        await _read(turn, "README.md")
+        await _say(turn, turn.text, _ANSWER)
+
+
+async def answer(turn: PromptedTurn) -> None:
+    asked = " ".join(turn.prompt_text.split())[:60]
+    number = 1 + sum(message["role"] == "user" for message in await turn.history())
+    if number == 1:
+        await turn.update({"sessionUpdate": "session_info_update", "title": asked})
+    with contextlib.suppress(_Stopped):
+        thought = f"This is prompt {number}: “{asked}”. I have no model, so I will show what a turn can hold."
+        await _say(turn, turn.thought, thought)
+        await _plan(turn, done=0)
+        await _read(turn, "chat.js")
+        await _plan(turn, done=1)
+        await _say(turn, turn.text, _EXPLANATION)
+        await _plan(turn, done=2)
+        allowed = await _edit(turn)
+        await _plan(turn, done=3)
+        await _say(turn, turn.text, _VERDICTS[allowed])
+
+
+async def _plan(turn: Turn, done: int) -> None:
+    statuses = ["completed"] * done + ["in_progress"] + ["pending"] * len(_STEPS)
+    entries = [
+        {"content": step, "priority": "medium", "status": status}
+        for step, status in zip(_STEPS, statuses, strict=False)
+    ]
+    await turn.update({"sessionUpdate": "plan", "entries": entries})
+
+
+async def _read(turn: Turn, file: str) -> None:
+    call = {"toolCallId": f"read-{turn.id}", "title": f"Read {file}", "kind": "read"}
     await turn.update({"sessionUpdate": "tool_call", **call, "status": "in_progress"})
-    await asyncio.sleep(0.4)
-    await turn.update({"sessionUpdate": "tool_call_update", "toolCallId": "read-1", "status": "completed"})
-    await _say(turn.text, _ANSWER)
+    await asyncio.sleep(_TOOL_SECONDS)
+    await _settle(turn, call["toolCallId"], "completed")
 
 
-async def _say(send: Callable[[str], Awaitable[None]], text: str) -> None:
+async def _edit(turn: Turn) -> bool:
+    fixed = _CLIENT.replace("?after=now", "")
+    diff = {"type": "diff", "path": "/demo/chat.js", "oldText": _CLIENT, "newText": fixed}
+    call_id = f"edit-{turn.id}"
+    call = {"toolCallId": call_id, "title": "Edit chat.js", "kind": "edit", "content": [diff]}
+    await turn.update({"sessionUpdate": "tool_call", **call, "status": "pending"})
+    choice = await turn.request_permission(call)
+    await _settle(turn, call_id, "completed" if choice == "allow" else "failed")
+    if turn.cancelled.is_set():
+        raise _Stopped
+    return choice == "allow"
+
+
+async def _settle(turn: Turn, call_id: str, status: str) -> None:
+    await turn.update({"sessionUpdate": "tool_call_update", "toolCallId": call_id, "status": status})
+
+
+async def _say(turn: Turn, send: Callable[[str], Awaitable[None]], text: str) -> None:
     for word in re.findall(r"\S+\s*", text):
+        if turn.cancelled.is_set():
+            raise _Stopped
         await send(word)
         await asyncio.sleep(_WORD_SECONDS)

@@ -2,7 +2,7 @@
 
 import click
 
-from relay.cli import demo, publish, serve, sessions, tail, token
+from relay.cli import demo, publish, serve, sessions, tail, tap, token
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -19,6 +19,7 @@ for command in (
     demo.demo,
     publish.publish,
     tail.tail,
+    tap.tap,
     sessions.sessions,
     sessions.inspect,
     sessions.delete,

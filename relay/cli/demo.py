@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import logging
 import secrets
 
@@ -9,13 +10,15 @@ import click
 import uvloop
 from rich.console import Console
 
-from relay.agents.demo import introduce
+from relay.agents.demo import POOL, answer, introduce
 from relay.agents.publisher import Publisher
+from relay.agents.worker import Worker
 from relay.cli.conversation import Conversation
 from relay.cli.options import with_settings
 from relay.cli.serve import server_with_redis
 from relay.client.events import Frame
 from relay.client.following import follow
+from relay.client.http import Api
 from relay.server.serve import Server
 from relay.settings import FIELDS, Settings, about
 
@@ -25,33 +28,46 @@ _CUT_AFTER_FRAMES = 40
 @click.command()
 @with_settings("port", "redis", "logging")
 def demo(settings: Settings) -> None:
-    """Run a relay on this machine with a demo agent, and show a stream that is cut and resumed."""
+    """Run a relay on this machine with a demo agent to talk to, and show a stream cut and resumed."""
     # Only what the demo has flags for: credentials in the environment would lock its own reader out.
     redis = {name: getattr(settings, name) for name in FIELDS if about(name).group == "redis"}
     local = Settings(port=settings.port, drain_delay=0, drain_seconds=0, **redis)
     if settings.log_level == "info":
         logging.getLogger("relay").setLevel(logging.WARNING)
     with server_with_redis(local) as server:
-        uvloop.run(_run(server))
+        uvloop.run(_run(server, Worker(POOL, metrics_port=0, worker_drain_seconds=0, **redis)))
 
 
-async def _run(server: Server) -> None:
+async def _run(server: Server, worker: Worker) -> None:
     serving = asyncio.create_task(server.run_until_stopped())
+    working = asyncio.create_task(worker.serve(answer))
     showing = asyncio.create_task(_show(server.url))
-    await asyncio.wait([serving, showing], return_when=asyncio.FIRST_COMPLETED)
-    if showing.done():
-        showing.result()
-    await serving
+    try:
+        await asyncio.wait([serving, showing], return_when=asyncio.FIRST_COMPLETED)
+        if showing.done():
+            showing.result()
+        await serving
+    finally:
+        worker.stop()
+        await working
 
 
 async def _show(url: str) -> None:
     console, session = Console(highlight=False, soft_wrap=True), f"demo-{secrets.token_hex(3)}"
     console.print(f"[bold]A relay is running at {url}.[/] An agent is writing to session {session}:\n")
+    api = Api(url)
+    try:
+        await api.call(
+            "POST", "/v1/sessions", content=json.dumps({"sessionId": session, "agent": POOL}).encode()
+        )
+    finally:
+        await api.close()
     publisher = Publisher(url)
     async with publisher, asyncio.TaskGroup() as tasks, publisher.turn(session) as turn:
         tasks.create_task(_read_with_a_cut(url, session, console))
         await introduce(turn)
     console.print(f"\nRead it again:  curl -N '{url}/v1/sessions/{session}/events?until=now'")
+    console.print(f"Talk to it:     [bold]{url}/?agent={POOL}[/]")
     console.print("Stop with Ctrl-C.")
 
 
