@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from relay.server import actions, events, probes, sessions, talk_routes
+from relay.server import actions, assets, events, probes, sessions, talk_routes
 from relay.server.calls import Choice, Operation
 
 ROUTES: Mapping[str, Mapping[str, Operation | Choice]] = {
@@ -20,10 +20,13 @@ ROUTES: Mapping[str, Mapping[str, Operation | Choice]] = {
         "GET": Operation("read", sessions.index),
         "POST": Operation("prompt", talk_routes.create),
     },
-    "/": {"POST": actions.by_header},
+    "/": {"GET": Operation("public", assets.page), "POST": actions.by_header},
     "/LoadAgentSession": {"POST": actions.load},
     "/healthz": {"GET": Operation("public", probes.healthz)},
     "/readyz": {"GET": Operation("public", probes.readyz)},
     "/metrics": {"GET": Operation("public", probes.metrics)},
     "/openapi.json": {"GET": Operation("public", probes.openapi)},
+    "/client.js": {"GET": Operation("public", assets.client)},
+    "/viewer/{file}": {"GET": Operation("public", assets.viewer_file)},
+    "/viewer/vendor/{file}": {"GET": Operation("public", assets.library)},
 }

@@ -1,0 +1,158 @@
+/** One relay, or the load balancer in front of several. */
+export class Relay {
+  /** `url` may have a path prefix. In a page it may be relative. */
+  constructor(url: string | URL, options?: RelayOptions);
+  /** The session's events, each once and in order, over as many connections as it takes. */
+  follow(sessionId: string, options?: FollowOptions): Following;
+  /** The sessions that the token may see, last updated first. `cursor` is the `next` of the page before. */
+  listSessions(
+    options?: Abortable & { prefix?: string; updatedAfter?: Date | string; limit?: number; cursor?: string | null },
+  ): Promise<{ sessions: Session[]; next: string | null }>;
+  getSession(sessionId: string, options?: Abortable): Promise<Session>;
+  /** Without `sessionId`, the relay makes one up under the token's prefix. `agent` names a worker pool. */
+  createSession(options?: Abortable & { sessionId?: string; agent?: string }): Promise<Session>;
+  /** Starts one turn, however often it has to be sent. Give a key to send it again yourself. */
+  prompt(
+    sessionId: string,
+    prompt: string | readonly ContentBlock[],
+    options?: Abortable & { idempotencyKey?: string },
+  ): Promise<{ turn: number; offset: number }>;
+  /** With `turn`, it is retried and never hits a later turn. */
+  cancel(sessionId: string, options?: Abortable & { turn?: number | null }): Promise<{ offset: number }>;
+  /** Answers a pending request. If it has an answer already, this throws `not_pending`. */
+  reply(sessionId: string, id: RequestId, result: object, options?: Abortable): Promise<{ offset: number }>;
+}
+
+export interface RelayOptions {
+  /**
+   * A function is called for the first request, and again when its token has expired or is refused.
+   * If it throws, it is tried again later; a RelayError of your own gives up.
+   */
+  token?: string | (() => string | null | undefined | Promise<string | null | undefined>);
+  /** As for `fetch`: "include" sends cookies to another origin. */
+  credentials?: "omit" | "same-origin" | "include";
+}
+
+export interface Abortable {
+  signal?: AbortSignal;
+}
+
+/** Aborting the signal ends the iteration without an error. */
+export interface FollowOptions extends Abortable {
+  /** An offset, an event's `id`, a conversation's `cursor`, or "now". It overrides `last`. */
+  after?: number | string | null;
+  until?: "now" | "idle" | "turn" | "closed";
+  /** Seconds to wait for a session that does not exist yet. */
+  wait?: number;
+  /** Only this many of the last turns. */
+  last?: number;
+  before?: number | string;
+  /** Join adjacent text chunks of history. */
+  compact?: boolean;
+  /** Milliseconds without a byte after which a connection counts as dead: 40,000, or over two heartbeats. */
+  silence?: number;
+  /** Sees the stream as it came. */
+  trace?: (part: { id?: string; event?: string; data: string } | { retry: number } | { comment: string }) => void;
+}
+
+/** Can be iterated once. It throws a RelayError only for what trying again cannot mend. */
+export interface Following extends AsyncIterable<RelayEvent> {
+  /** Drops the connection and resumes after `delay` milliseconds. Between connections, ends the wait. */
+  reconnect(delay?: number): void;
+}
+
+export type RelayEvent =
+  | { type: "frame"; id: string; offset: number; frame: Frame }
+  | { type: "live"; id: string; offset: number; running: boolean; pending: AgentRequest[] }
+  | { type: "gap"; id: string; after: number; through: number }
+  | { type: "reset"; id: string }
+  | { type: "invalid"; id: string; offset: number; reason: string }
+  | { type: "end"; reason: string }
+  | { type: "connection"; state: "connecting"; cursor: string | null }
+  | { type: "connection"; state: "open" }
+  | { type: "connection"; state: "waiting"; reason: string; delay: number };
+
+export class RelayError extends Error {
+  constructor(code: string, message: string);
+  /** The relay's own code, or `unreachable`, `unavailable` or `unexpected` if the relay did not answer. */
+  readonly code: string;
+  /** The HTTP status, or 0. */
+  readonly status: number;
+  /** Seconds, if the relay named them. */
+  readonly retryAfter: number | null;
+}
+
+export interface Session {
+  sessionId: string;
+  offset: number;
+  running: boolean;
+  turn: number | null;
+  pending: AgentRequest[];
+  closed: boolean;
+  updatedAt: string;
+  expiresAt: string | null;
+}
+
+export type RequestId = string | number | null;
+
+/** A JSON-RPC message, as its writer sent it. */
+export interface Frame {
+  jsonrpc: "2.0";
+  id?: RequestId;
+  method?: string;
+  params?: any;
+  result?: any;
+  error?: any;
+}
+
+export interface AgentRequest extends Frame {
+  id: RequestId;
+  method: string;
+}
+
+export interface ContentBlock {
+  type: string;
+  [field: string]: unknown;
+}
+
+export const emptyConversation: Conversation;
+
+/** Pure. An item that the event leaves alone stays the same object, so `===` tells what to draw again. */
+export function reduce(conversation: Conversation, event: RelayEvent): Conversation;
+
+export interface Conversation {
+  readonly items: readonly Item[];
+  readonly plan: readonly { content: string; status: string; priority?: string }[];
+  /** The agent's requests that wait for `reply`. */
+  readonly pending: readonly AgentRequest[];
+  /** The latest mode, commands, options, title and usage, by update kind, such as `usage_update`. */
+  readonly info: Readonly<Record<string, Record<string, unknown> | undefined>>;
+  readonly running: boolean;
+  /** The running turn's id, if its start was seen. */
+  readonly turn: number | null;
+  /** Why the last turn ended: ACP's stop reason, an error's reason such as `worker_lost`, or `error`. */
+  readonly stopReason: string | null;
+  /** Give it to `follow` as `after` to go on from here. */
+  readonly cursor: string | null;
+}
+
+/** `key` is unique in its conversation, and stays as the item grows. */
+export type Item = { readonly key: string } & Readonly<
+  | { type: "user" | "agent" | "thought"; text: string; content: ContentBlock[]; messageId: string | null; prompt?: true }
+  | {
+      type: "tool";
+      toolCallId: string;
+      title: string;
+      kind: string;
+      status: string;
+      content: ContentBlock[];
+      locations: Record<string, unknown>[];
+      rawInput?: unknown;
+      rawOutput?: unknown;
+    }
+  | { type: "request"; request: AgentRequest; open: boolean; result: any }
+  | { type: "ending"; stopReason: string; error: { message: string; code?: number; data?: unknown } | null }
+  | { type: "gap"; after: number; through: number }
+  | { type: "invalid"; reason: string }
+  | { type: "update"; update: { sessionUpdate: string; [field: string]: unknown } }
+>;

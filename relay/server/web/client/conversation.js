@@ -1,0 +1,120 @@
+// The reducer: a conversation and an event in, the next conversation out. It changes neither.
+
+import { endingOf, isAsk, objectsIn, stringOr, updateOf } from "./frames.js";
+import { addChunk, message, putMessage, putTool } from "./items.js";
+
+const emptyConversation = Object.freeze({
+  items: Object.freeze([]),
+  plan: Object.freeze([]),
+  pending: Object.freeze([]),
+  info: Object.freeze({}),
+  running: false,
+  turn: null,
+  stopReason: null,
+  cursor: null,
+});
+
+const SPEAKERS = new Map([
+  ["user_message", "user"],
+  ["agent_message", "agent"],
+  ["agent_thought", "thought"],
+]);
+const TOOL_UPDATES = new Set(["tool_call", "tool_call_update", "tool_call_content_chunk"]);
+const INFO_UPDATES = /^(available_commands|config_option|current_mode|session_info|usage)_update$/;
+
+function reduce(conversation, event) {
+  if (event.id === undefined) return conversation;
+  return { ...conversation, ...changesBy(event, conversation), cursor: event.id };
+}
+
+function changesBy(event, conversation) {
+  const { items } = conversation;
+  const { type, id: key } = event;
+  switch (type) {
+    case "frame":
+      return changesByFrame(event, conversation);
+    case "live":
+      return changesByLive(event, conversation);
+    case "gap":
+      // The turn's ending may be among what is gone.
+      return { items: [...items, { type, key, after: event.after, through: event.through }], turn: null };
+    case "invalid":
+      return { items: [...items, { type, key, reason: event.reason }] };
+    case "reset":
+      return emptyConversation;
+  }
+}
+
+function changesByFrame({ id: key, offset, frame }, conversation) {
+  const { items, pending, running, turn } = conversation;
+  const update = updateOf(frame);
+  const ending = endingOf(frame);
+  const start = { running: true, turn: turn ?? offset, stopReason: null };
+  if (ending) {
+    if (!running && items.at(-1)?.type === "ending") return {};
+    const ended = [...closeRequests(items, () => true), { type: "ending", key, ...ending }];
+    return { items: ended, pending: [], running: false, turn: null, stopReason: ending.stopReason };
+  }
+  if (update?.sessionUpdate === "state_update") return update.state === "running" ? start : {};
+  if (update) return changesByUpdate(key, update, conversation);
+  if (frame.method === "session/prompt") {
+    const prompt = message({ type: "user", key, messageId: null, prompt: true }, objectsIn(frame.params?.prompt));
+    return { ...start, items: [...items, prompt] };
+  }
+  if (isAsk(frame)) return { items: [...items, request(key, frame)], pending: [...pending, frame] };
+  if (frame.method === undefined) {
+    const answered = ({ id }) => id === frame.id;
+    return { items: closeRequests(items, answered, frame.result), pending: pending.filter((ask) => !answered(ask)) };
+  }
+}
+
+function changesByUpdate(key, update, conversation) {
+  const { items, info } = conversation;
+  const kind = update.sessionUpdate;
+  const type = SPEAKERS.get(kind.replace(/_chunk$/, ""));
+  if (type) {
+    const grow = kind.endsWith("_chunk") ? addChunk : putMessage;
+    const fields = { type, key, messageId: stringOr(update.messageId, null) };
+    return { ...startByContent(conversation), items: grow(items, fields, update.content) };
+  }
+  if (TOOL_UPDATES.has(kind)) return { ...startByContent(conversation), items: putTool(items, key, update) };
+  if (kind === "plan") return { plan: planOf(update) };
+  if (kind === "plan_update" && update.plan?.type === "items") return { plan: planOf(update.plan) };
+  if (kind === "plan_removed") return { plan: [] };
+  if (INFO_UPDATES.test(kind)) return { info: { ...info, [kind]: { ...info[kind], ...update } } };
+  return { items: [...items, { type: "update", key, update }] };
+}
+
+/** Content starts a turn, but not where turns start with prompts: there it is a straggler or a replay. */
+function startByContent({ items, running }) {
+  return running || items.findLast((item) => item.prompt) ? {} : { running: true, stopReason: null };
+}
+
+/** The relay knows what the frames cannot tell after a gap or a late start. */
+function changesByLive({ id, running, pending }, conversation) {
+  const among = (asks, ask) => asks.some((each) => each.id === ask.id);
+  const unseen = pending.filter((ask) => !among(conversation.pending, ask));
+  const items = [
+    ...closeRequests(conversation.items, (ask) => !among(pending, ask)),
+    ...unseen.map((ask, number) => request(`${id}.${number}`, ask)),
+  ];
+  return { items, pending, running, ...(running ? { stopReason: null } : { turn: null }) };
+}
+
+function planOf({ entries }) {
+  return objectsIn(entries).map((entry) => ({
+    ...entry,
+    content: stringOr(entry.content, ""),
+    status: stringOr(entry.status, "pending"),
+  }));
+}
+
+function request(key, frame) {
+  return { type: "request", key, request: frame, open: true, result: null };
+}
+
+function closeRequests(items, matches, result = null) {
+  return items.map((item) => (item.open && matches(item.request) ? { ...item, open: false, result } : item));
+}
+
+export { emptyConversation, reduce };

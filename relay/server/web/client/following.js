@@ -1,0 +1,170 @@
+// Follows one session over any number of connections.
+//
+// The cursor moves only when a whole event is handed over, and each connection starts from the cursor.
+// So it does not matter where a connection breaks.
+
+import { endingOf } from "./frames.js";
+import { asRelayError, backoff, isPassing, pause } from "./http.js";
+import { createParser } from "./vendor/eventsource-parser.js";
+
+const NAMED_EVENTS = new Set(["live", "gap", "reset", "invalid", "end"]);
+
+class Following {
+  #http;
+  #path;
+  #options;
+  #events;
+  #cursor = null;
+  #afterEnding = false;
+  #failures = 0;
+  /** Aborts what is under way: a connection, or the wait before the next. */
+  #step = new AbortController();
+  #waiting = false;
+  #heardAt = Date.now();
+
+  constructor(http, path, { silence = 40_000, ...options }) {
+    this.#http = http;
+    this.#path = path;
+    this.#options = { silence, ...options };
+    this.#events = this.#run();
+  }
+
+  [Symbol.asyncIterator]() {
+    return this.#events;
+  }
+
+  reconnect(delay = 0) {
+    this.#interrupt("the connection was cut", delay);
+  }
+
+  #interrupt(reason, delay) {
+    this.#step.abort({ reason, delay });
+  }
+
+  async *#run() {
+    const { signal, until } = this.#options;
+    const stopListening = this.#listen();
+    try {
+      while (!signal?.aborted) {
+        const step = (this.#step = new AbortController());
+        yield { type: "connection", state: "connecting", cursor: this.#cursor };
+        let next;
+        try {
+          if (!(next = yield* this.#connect(step))) return;
+        } catch (caught) {
+          next = step.signal.aborted ? step.signal.reason : afterFailure(asRelayError(caught));
+        } finally {
+          step.abort();
+        }
+        if (signal?.aborted) return;
+        // Resumed from a turn's last frame, the stream would wait for the turn after it.
+        if (until === "turn" && this.#afterEnding) return yield { type: "end", reason: "turn" };
+        const delay = Math.round(next.delay ?? Math.max(backoff(this.#failures++), next.atLeast ?? 0));
+        this.#step = new AbortController();
+        this.#waiting = true;
+        yield { type: "connection", state: "waiting", reason: next.reason, delay };
+        await pause(delay, this.#step.signal);
+        this.#waiting = false;
+      }
+    } finally {
+      stopListening();
+    }
+  }
+
+  /** Yields one connection's events. Returns why to connect again, or nothing at the end. */
+  async *#connect({ signal }) {
+    const { after, until, wait, last, before, compact, trace } = this.#options;
+    const headers = { Accept: "text/event-stream", ...(this.#cursor && { "Last-Event-ID": this.#cursor }) };
+    // With a place to go on from, the last turns have been read already.
+    const query = { after, until, wait, last: after ? null : last, before, compact };
+    const response = await this.#watched(this.#http.send(this.#path, { query, headers, signal }));
+    if (response.status === 204) {
+      return void (yield { type: "end", reason: before == null ? (until ?? "closed") : "now" });
+    }
+    if (!response.headers.get("Content-Type")?.startsWith("text/event-stream")) {
+      return { reason: "the answer was not an event stream" }; // a captive portal, say
+    }
+    yield { type: "connection", state: "open" };
+
+    const next = { reason: "the stream closed" };
+    const messages = [];
+    const parser = createParser({
+      onEvent: (message) => messages.push(message),
+      onRetry: (retry) => messages.push({ retry }),
+      onComment: (comment) => messages.push({ comment }),
+    });
+    const reader = response.body.getReader();
+    const decoder = new TextDecoder();
+    for (let read; !(read = await this.#watched(reader.read())).done; ) {
+      parser.feed(decoder.decode(read.value, { stream: true }));
+      for (const message of messages.splice(0)) {
+        signal.throwIfAborted();
+        trace?.(message);
+        if (message.retry !== undefined) next.atLeast = message.retry;
+        if (message.comment && message.comment !== "heartbeat") next.reason = message.comment;
+        if (message.data === undefined) continue;
+        const event = eventOf(message);
+        if (event?.type === "end" && event.reason === "token_expired") {
+          this.#http.forgetToken();
+          return { reason: "the token expired", delay: this.#failures++ ? undefined : 0 };
+        }
+        this.#failures = 0;
+        this.#cursor = message.id ?? this.#cursor;
+        if (!event) continue;
+        this.#afterEnding = event.type === "frame" && endingOf(event.frame) !== null;
+        yield event;
+        if (event.type === "end") return;
+      }
+    }
+    return next;
+  }
+
+  /** The watchdog. It runs only while we wait for the network, so a slow consumer does not set it off. */
+  async #watched(promise) {
+    const timer = setTimeout(() => this.#interrupt("the relay went silent"), this.#options.silence);
+    try {
+      return await promise;
+    } catch (error) {
+      throw error instanceof TypeError ? asRelayError(error, "the connection broke") : error;
+    } finally {
+      clearTimeout(timer);
+      this.#heardAt = Date.now();
+    }
+  }
+
+  #listen() {
+    const { signal, silence } = this.#options;
+    // Timers stand still while a device sleeps, but the date does not.
+    const wake = () => {
+      if (globalThis.document?.hidden) return;
+      if (this.#waiting || Date.now() - this.#heardAt > silence / 2) this.#interrupt("the page woke", 0);
+    };
+    const listeners = [
+      [signal, "abort", () => this.#interrupt("stopped")],
+      [globalThis, "offline", () => this.#waiting || this.#interrupt("the network is down")],
+      [globalThis, "online", () => this.#interrupt("the network is back", 0)],
+      [globalThis, "pageshow", wake],
+      [globalThis.document, "visibilitychange", wake],
+    ];
+    for (const [target, name, listener] of listeners) target?.addEventListener?.(name, listener);
+    return () => listeners.forEach(([target, name, listener]) => target?.removeEventListener?.(name, listener));
+  }
+}
+
+function afterFailure(error) {
+  if (!isPassing(error)) throw error;
+  return { reason: error.message, atLeast: error.retryAfter * 1000 };
+}
+
+function eventOf({ id, event, data }) {
+  if (event === undefined) return { type: "frame", id, offset: offsetOf(id), frame: JSON.parse(data) };
+  return NAMED_EVENTS.has(event) ? { ...JSON.parse(data), ...(id && { id }) } : null;
+}
+
+/** An id is an offset, or for a crowded millisecond of a bare session, a Redis entry ID. */
+function offsetOf(id) {
+  const [first, sequence] = id.split("-").map(Number);
+  return sequence === undefined ? first : first * 1000 + Math.min(sequence, 999);
+}
+
+export { Following };

@@ -1,0 +1,35 @@
+// Reads frames. The relay checks only that a frame is JSON-RPC, so any field may hold anything.
+
+const isObject = (value) => typeof value === "object" && value !== null && !Array.isArray(value);
+const objectsIn = (value) => (Array.isArray(value) ? value.filter(isObject) : []);
+const stringOr = (value, fallback) => (typeof value === "string" ? value : fallback);
+
+const CLIENT_METHODS =
+  /^(initialize|authenticate|logout|auth\/log(in|out)|session\/(prompt|cancel|new|load|resume|fork|list|close|delete|set_(mode|model|config_option)))$/;
+
+/** The frame's session update, or null. */
+function updateOf({ method, params }) {
+  return method === "session/update" && typeof params?.update?.sessionUpdate === "string" ? params.update : null;
+}
+
+/** How the frame ends a turn, or null if it does not. */
+function endingOf(frame) {
+  const { method, result, error } = frame;
+  const update = updateOf(frame);
+  if (update?.sessionUpdate === "state_update" && update.state === "idle") {
+    return { stopReason: stringOr(update.stopReason, "end_turn"), error: null };
+  }
+  if (method !== undefined) return null;
+  if (error != null) {
+    const message = stringOr(error.message, JSON.stringify(error));
+    return { stopReason: stringOr(error.data?.reason, "error"), error: { ...(isObject(error) && error), message } };
+  }
+  return result?.stopReason === undefined ? null : { stopReason: stringOr(result.stopReason, "other"), error: null };
+}
+
+/** Whether the agent asks something, and waits for the answer. */
+function isAsk({ id, method }) {
+  return id !== undefined && typeof method === "string" && method !== "session/update" && !CLIENT_METHODS.test(method);
+}
+
+export { endingOf, isAsk, isObject, objectsIn, stringOr, updateOf };

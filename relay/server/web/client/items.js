@@ -1,0 +1,68 @@
+// How messages and tool calls grow. Each function returns a new list, and shares the items it left alone.
+
+import { isObject, objectsIn, stringOr } from "./frames.js";
+
+const isText = (block) => block?.type === "text" && typeof block.text === "string";
+
+/** `fields` say what the message is: its type, key and messageId. */
+function message(fields, content) {
+  // Joined with +, which does not copy a long text for each chunk.
+  const text = content.filter(isText).reduce((all, block) => (all ? `${all}\n\n${block.text}` : block.text), "");
+  return { ...fields, content, text };
+}
+
+function addChunk(items, fields, block) {
+  if (!isObject(block)) return items;
+  // An update of an unknown kind must not split a sentence.
+  const last = items.findLastIndex((item) => item.type !== "update");
+  if (fields.type === "user" && echoes(block, items[last])) return items;
+  const same = (item) => item?.type === fields.type && item.messageId === fields.messageId && !item.prompt;
+  const index = fields.messageId === null ? (same(items[last]) ? last : -1) : findInTurn(items, same);
+  if (index < 0) return [...items, message(fields, [block])];
+  const { content } = items[index];
+  const tail = content.at(-1);
+  const joins = isText(tail) && isText(block);
+  const grown = joins ? content.with(-1, { ...tail, text: tail.text + block.text }) : [...content, block];
+  return items.with(index, message(items[index], grown));
+}
+
+/** Some agents say the prompt back. */
+function echoes(block, item) {
+  if (!item?.prompt) return false;
+  return isText(block) ? item.text.includes(block.text) : item.content.some(({ type }) => type === block.type);
+}
+
+/** ACP v2 sends whole messages, which replace those of the same id. The first user message is the prompt. */
+function putMessage(items, fields, content) {
+  const { type, messageId } = fields;
+  let index = messageId === null ? -1 : items.findLastIndex((i) => i.type === type && i.messageId === messageId);
+  if (index < 0 && type === "user") index = findInTurn(items, (item) => item.prompt && item.messageId === null);
+  if (index < 0) return [...items, message(fields, objectsIn(content))];
+  const old = items[index];
+  return items.with(index, message({ ...old, messageId }, content === undefined ? old.content : objectsIn(content)));
+}
+
+function putTool(items, key, update) {
+  const toolCallId = stringOr(update.toolCallId, JSON.stringify(update.toolCallId ?? null));
+  const same = (item) => item.type === "tool" && item.toolCallId === toolCallId;
+  // Agents reuse ids from turn to turn, but a call may also finish after its turn.
+  const index = update.sessionUpdate === "tool_call" ? findInTurn(items, same) : items.findLastIndex(same);
+  const blank = { type: "tool", key, toolCallId, title: "", kind: "other", status: "pending", content: [], locations: [] };
+  const tool = { ...(items[index] ?? blank) };
+  if (update.sessionUpdate === "tool_call_content_chunk") {
+    tool.content = [...tool.content, ...objectsIn([update.content])];
+  } else {
+    for (const name of ["title", "kind", "status"]) tool[name] = stringOr(update[name], tool[name]);
+    for (const name of ["content", "locations"]) if (Array.isArray(update[name])) tool[name] = objectsIn(update[name]);
+    for (const name of ["rawInput", "rawOutput"]) if (update[name] != null) tool[name] = update[name];
+    tool.title ||= stringOr(update.name, "");
+  }
+  return index < 0 ? [...items, tool] : items.with(index, tool);
+}
+
+function findInTurn(items, matches) {
+  const index = items.findLastIndex((item) => item.type === "ending" || matches(item));
+  return items[index]?.type === "ending" ? -1 : index;
+}
+
+export { addChunk, message, putMessage, putTool };
