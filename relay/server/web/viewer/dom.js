@@ -1,0 +1,44 @@
+// Builds the page from nodes. No string is ever parsed as markup, so what an agent sends stays text.
+
+export const byId = (id) => document.getElementById(id);
+
+/** `tag` may carry classes, as in "p.hint". Children are nodes or strings; empty ones are left out. */
+export function element(tag, properties = {}, ...children) {
+  const [name, ...classes] = tag.split(".");
+  const node = Object.assign(document.createElement(name), properties);
+  if (classes.length) node.classList.add(...classes);
+  for (const child of children.flat()) if (child) node.append(child);
+  return node;
+}
+
+/** Any field of a frame may hold any JSON. */
+export function asText(value) {
+  return typeof value === "string" ? value : value == null ? "" : JSON.stringify(value, null, 2);
+}
+
+export const listOf = (value) => (Array.isArray(value) ? value.filter((each) => each != null) : []);
+
+/** A link, if it leads to a web page or a mailbox. */
+export function link(address, ...children) {
+  const href = asText(address);
+  if (!/^(https?:\/\/|mailto:)/i.test(href)) return element("span", { title: href }, ...children);
+  return element("a", { href, title: href, target: "_blank", rel: "noopener noreferrer" }, ...children);
+}
+
+/** Writing the same text again would make a screen reader repeat it. */
+export function setText(node, text) {
+  if (node.textContent !== text) node.textContent = text;
+}
+
+/** Makes `nodes` the children, and leaves in place those that are, with their focus and selection. */
+export function setChildren(parent, nodes) {
+  const wanted = new Set(nodes);
+  for (const child of [...parent.children]) if (!wanted.has(child)) child.remove();
+  let next = parent.firstElementChild;
+  for (const node of nodes) {
+    if (node === next) next = next.nextElementSibling;
+    else parent.insertBefore(node, next);
+  }
+}
+
+export const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;

@@ -1,0 +1,128 @@
+// A view for each type of item. A view has a `node`, and one that can grow has `update`.
+
+import { attachment, folded, isText, toolContent } from "./content.js";
+import { element, setChildren } from "./dom.js";
+import { Markdown } from "./markdown.js";
+import { requestView } from "./requests.js";
+
+const STATUSES = new Map([
+  ["pending", "Waiting"],
+  ["in_progress", "Running"],
+  ["completed", "Done"],
+  ["failed", "Failed"],
+]);
+const STOPS = new Map([
+  ["cancelled", "Stopped"],
+  ["max_tokens", "Stopped at the token limit"],
+  ["max_turn_requests", "Stopped at the request limit"],
+  ["refusal", "The agent refused to go on"],
+]);
+const FAILURES = new Map([
+  ["worker_lost", "The worker was lost"],
+  ["no_worker", "No worker took this prompt"],
+  ["turn_timeout", "The turn ran out of time"],
+  ["permission_timeout", "Nobody answered in time"],
+]);
+
+/** `reply` answers a request, and is null for a reader who may not. */
+export function viewOf(item, above, reply) {
+  switch (item.type) {
+    case "user":
+      return userView();
+    case "agent":
+      return agentView();
+    case "thought":
+      return thoughtView();
+    case "tool":
+      return toolView();
+    case "request":
+      return requestView(item.request, above, reply);
+    case "ending":
+      return { node: ending(item) };
+    case "gap":
+      return { node: gap(item) };
+    case "invalid":
+      return { node: notice("warning", "An entry was no frame, and was skipped", item.reason) };
+    default:
+      return { node: folded(item.update.sessionUpdate, item.update) };
+  }
+}
+
+function userView() {
+  const node = element("article.user", { ariaLabel: "User" });
+  const part = (block) => (isText(block) ? element("p", {}, block.text) : attachment(block));
+  return { node, update: ({ content }) => setChildren(node, content.map(part)) };
+}
+
+function agentView() {
+  const node = element("article.agent", { ariaLabel: "Agent" });
+  const texts = [];
+  const attachments = new WeakMap();
+  function part(block, index) {
+    if (isText(block)) return (texts[index] ??= new Markdown()).show(block.text);
+    if (!attachments.has(block)) attachments.set(block, attachment(block));
+    return attachments.get(block);
+  }
+  return { node, update: ({ content }) => setChildren(node, content.map(part)) };
+}
+
+/** A folded item whose inside is drawn only while it is open. */
+function foldable(tag, summary, drawSummary, drawInside) {
+  const inside = element("div.inside");
+  const node = element(tag, {}, element("summary", {}, summary), inside);
+  let item;
+  const draw = () => node.open && setChildren(inside, drawInside(item));
+  node.addEventListener("toggle", draw);
+  function update(next) {
+    drawSummary((item = next));
+    draw();
+  }
+  return { node, update };
+}
+
+function thoughtView() {
+  const preview = element("span.preview");
+  const text = new Markdown();
+  return foldable(
+    "details.thought",
+    [element("span.name", {}, "Thinking"), preview],
+    (item) => (preview.textContent = item.text.slice(0, 200)),
+    (item) => [text.show(item.text), ...item.content.filter((block) => !isText(block)).map(attachment)],
+  );
+}
+
+function toolView() {
+  const [kind, title, status] = ["span.kind", "span.title", "span.status"].map((tag) => element(tag));
+  let hadDiff = false;
+  function drawSummary(tool) {
+    kind.textContent = tool.kind === "other" ? "tool" : tool.kind;
+    title.textContent = tool.title || tool.toolCallId;
+    status.textContent = STATUSES.get(tool.status) ?? tool.status;
+    view.node.dataset.status = tool.status;
+    if (!hadDiff && tool.content.some((part) => part.type === "diff")) view.node.open = hadDiff = true;
+  }
+  function drawInside(tool) {
+    const parts = toolContent(tool);
+    return parts.length ? parts : [element("p.hint", {}, "The agent gave no details.")];
+  }
+  const view = foldable("details.tool", [kind, title, status], drawSummary, drawInside);
+  return view;
+}
+
+function ending({ stopReason, error }) {
+  if (!error) {
+    return element("p.ending", {}, stopReason !== "end_turn" && (STOPS.get(stopReason) ?? `Stopped: ${stopReason}`));
+  }
+  const reason = FAILURES.get(stopReason) ?? (stopReason === "error" ? "The turn failed" : `The turn failed: ${stopReason}`);
+  const errorId = error.data?.errorId;
+  return notice("danger.failure", reason, error.message + (typeof errorId === "string" ? ` (error id ${errorId})` : ""));
+}
+
+function gap({ after, through }) {
+  const range = after ? `after offset ${after}, up to ${through},` : `up to offset ${through}`;
+  return notice("warning", "Part of this session is missing", `The frames ${range} are no longer in the log.`);
+}
+
+function notice(tone, title, text) {
+  return element(`div.notice.${tone}`, { role: "note" }, element("strong", {}, title), element("p", {}, text));
+}

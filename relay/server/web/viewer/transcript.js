@@ -1,0 +1,69 @@
+// The conversation on the page. It draws again only the items that the reducer has replaced.
+
+import { byId, element, setChildren, setText } from "./dom.js";
+import { viewOf } from "./items.js";
+import { Pin } from "./pacing.js";
+
+const scroller = byId("scroller");
+const pin = new Pin(scroller, (pinned) => (byId("latest").hidden = pinned));
+let views = new Map();
+let shownPlan = null;
+
+byId("latest").onclick = () => {
+  pin.toEnd();
+  scroller.focus();
+};
+// What is being unfolded should stay under the pointer.
+scroller.addEventListener("click", ({ target }) => {
+  if (target.closest("summary") && scroller.scrollHeight > scroller.clientHeight) pin.pinned = false;
+});
+
+export function clear() {
+  views = new Map();
+  showItems([]);
+  showPlan([]);
+  setText(byId("activity"), "");
+  pin.toEnd();
+}
+
+export const toEnd = () => pin.toEnd();
+
+export function showItems(items, reply) {
+  const before = views;
+  views = new Map();
+  for (const [index, item] of items.entries()) {
+    const view = before.get(item.key) ?? viewOf(item, items[index - 1], reply);
+    if (view.item !== item) view.update?.(item);
+    view.item = item;
+    views.set(item.key, view);
+  }
+  setChildren(byId("items"), Array.from(views.values(), (view) => view.node));
+}
+
+/** Runs `draw`, which adds to the top, without moving what is being read. */
+export function keepingPlace(draw) {
+  const fromEnd = scroller.scrollHeight - scroller.scrollTop;
+  draw();
+  scroller.scrollTop = scroller.scrollHeight - fromEnd;
+}
+
+export function showPlan(plan) {
+  if (plan === shownPlan) return;
+  shownPlan = plan;
+  const node = byId("plan");
+  const done = plan.filter((entry) => entry.status === "completed");
+  const current = plan.find((entry) => entry.status === "in_progress");
+  node.hidden = plan.length === 0;
+  setChildren(node.querySelector("summary"), [
+    element("span.name", {}, "Plan"),
+    element("span.preview", {}, current?.content),
+    element("span.progress", {}, `${done.length} of ${plan.length} done`),
+  ]);
+  setChildren(node.querySelector("ol"), plan.map(step));
+}
+
+function step({ content, status }) {
+  const node = element("li", {}, element("span.mark", { role: "img", ariaLabel: status.replace("_", " ") }), content);
+  node.dataset.status = status;
+  return node;
+}

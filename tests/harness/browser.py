@@ -1,0 +1,58 @@
+"""Debian's Chromium, driven by Playwright."""
+
+import contextlib
+
+from playwright.async_api import async_playwright, expect
+
+from tests.harness.tools import need
+from tests.harness.waiting import PATIENCE
+
+_STAY_LOCAL = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--disable-quic",
+    "--disable-gpu",
+    "--no-first-run",
+    "--no-proxy-server",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+
+expect.set_options(timeout=PATIENCE * 1000)
+
+
+@contextlib.asynccontextmanager
+async def chromium():
+    program = need("chromium")
+    async with async_playwright() as playwright:
+        browser = await playwright.chromium.launch(executable_path=program, args=_STAY_LOCAL)
+        try:
+            yield browser
+        finally:
+            await browser.close()
+
+
+@contextlib.asynccontextmanager
+async def visitor(browser, **options):
+    """A browser profile of its own. A script's uncaught error, or a breach of the page's policy, fails it."""
+    context = await browser.new_context(**{"viewport": {"width": 1280, "height": 800}, **options})
+    context.set_default_timeout(PATIENCE * 1000)
+    faults = []
+
+    def note(message):
+        if "Content Security Policy" in message.text or "Trusted" in message.text:
+            faults.append(message.text)
+
+    context.on("weberror", lambda fault: faults.append(fault.error.stack or fault.error.message))
+    context.on("console", note)
+    try:
+        yield context
+    finally:
+        await context.close()
+    assert faults == []
+
+
+async def visit(context, url):
+    page = await context.new_page()
+    await page.goto(url)
+    return page
