@@ -99,8 +99,8 @@ def test_a_session_from_creation_to_deletion_is_answered_as_described(relay, ses
     call("GET", one, 431, headers={"Cookie": "x" * 40_000})
 
 
-@pytest.mark.parametrize("path", ["/healthz", "/readyz", "/metrics", "/openapi.json"])
-def test_probes_are_answered_as_described(relay, path):
+@pytest.mark.parametrize("path", ["/healthz", "/readyz", "/metrics", "/openapi.json", "/", "/client.js"])
+def test_public_routes_are_answered_as_described(relay, path):
     check_response(path, relay.http.get(path).raise_for_status())
 
 

@@ -3,8 +3,7 @@
 import click
 
 from relay.cli.options import with_settings
-from relay.protocol.names import check_name
-from relay.server.grants import SCOPES
+from relay.server.grants import SCOPES, check_pattern
 from relay.server.tokens import mint
 from relay.settings import Settings
 
@@ -39,7 +38,8 @@ def token(
     words = " ".join(scopes).replace(",", " ").split()
     if unknown := set(words) - set(SCOPES):
         raise click.BadParameter(f"{min(unknown)!r} is not one of {', '.join(SCOPES)}", param_hint="--scope")
+    if not words:
+        raise click.BadParameter(f"give one of {', '.join(SCOPES)}", param_hint="--scope")
     for pattern in sessions:
-        if pattern != "*":
-            check_name(pattern.removesuffix("*"))
-    click.echo(mint(settings, words, sessions, ttl, subject, agents))
+        check_pattern(pattern)
+    click.echo(mint(settings, words, sessions, ttl, subject, agents or None))

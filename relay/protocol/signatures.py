@@ -17,7 +17,7 @@ WINDOW_SECONDS = 15 * 60
 _HEADER = re.compile(
     SCHEME + rb" Credential=([!-+\--~]+), ?SignedHeaders=([a-z0-9;-]+), ?Signature=([0-9a-f]{64})"
 )
-_MUST_SIGN = (b"host", b"x-acs-action", b"x-acs-date", b"x-acs-signature-nonce")
+_MUST_SIGN = (b"host", b"x-acs-action", b"x-acs-content-sha256", b"x-acs-date", b"x-acs-signature-nonce")
 
 
 class Signature(msgspec.Struct):
@@ -43,9 +43,11 @@ def parse(headers: Mapping[bytes, bytes], now: float) -> Signature:
     return Signature(match[1].decode(), match[2], match[3])
 
 
-def matches(
-    signature: Signature, secret: str, query: bytes, headers: Mapping[bytes, bytes], body: bytes
-) -> bool:
+def check(signature: Signature, secret: str | None, query: bytes, headers: Mapping[bytes, bytes]) -> None:
+    """This needs only the body's hash, so a stranger's body is never read.
+
+    `secret` is None for an unknown key, which takes the same work and gets the same answer as a wrong one.
+    """
     pairs = sorted(parse_qsl(query.decode("latin-1"), keep_blank_values=True))
     request = [
         b"POST",
@@ -53,10 +55,17 @@ def matches(
         "&".join(f"{quote(name, safe='')}={quote(value, safe='')}" for name, value in pairs).encode(),
         b"".join(b"%b:%b\n" % (n, headers.get(n, b"").strip()) for n in signature.signed_headers.split(b";")),
         signature.signed_headers,
-        _sha256(body),
+        headers[b"x-acs-content-sha256"],
     ]
-    expected = hmac.new(secret.encode(), SCHEME + b"\n" + _sha256(b"\n".join(request)), hashlib.sha256)
-    return hmac.compare_digest(expected.hexdigest().encode(), signature.digest)
+    signed = SCHEME + b"\n" + _sha256(b"\n".join(request))
+    expected = hmac.digest((secret or "").encode(), signed, "sha256").hex().encode()
+    if not hmac.compare_digest(expected, signature.digest) or secret is None:
+        raise _refused("no configured access key has made it")
+
+
+def check_body(headers: Mapping[bytes, bytes], body: bytes) -> None:
+    if _sha256(body) != headers[b"x-acs-content-sha256"]:
+        raise _refused("x-acs-content-sha256 is not the hash of the body")
 
 
 def _sha256(data: bytes) -> bytes:

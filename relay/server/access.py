@@ -1,6 +1,8 @@
 """The one check in front of every route: where a request comes from, and what its credential allows."""
 
+import inspect
 import ipaddress
+import re
 import time
 from collections.abc import Awaitable, Callable
 from functools import lru_cache
@@ -21,14 +23,15 @@ from relay.store import quotas
 if TYPE_CHECKING:
     from relay.server.calls import Call
 
-Authorize = Callable[[Request], Awaitable[Grant | None]]
+Authorize = Callable[[Request], Awaitable[Grant | None] | Grant | None]
 
-_Text = Annotated[str, msgspec.Meta(min_length=1)]
+# As a browser spells it; any other spelling would never match.
+_ORIGIN = re.compile(r"(?!https://.*:443$|http://.*:80$)[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+")
 
 
 class _AccessKey(msgspec.Struct, forbid_unknown_fields=True):
-    id: _Text
-    secret: _Text
+    id: Annotated[str, msgspec.Meta(pattern=r"^[!-+\--~]+$")]
+    secret: Annotated[str, msgspec.Meta(min_length=1)]
     scope: str
     sessions: list[str]
     agents: list[str] | None = None
@@ -50,8 +53,11 @@ class Access:
         self._keys = _access_keys(settings)
         self.anonymous = not (authorize or self._tokens.configured or settings.access_keys)
         for origin in settings.cors_origin:
-            if origin != "*" and origin != f"{urlsplit(origin).scheme}://{urlsplit(origin).netloc}":
-                raise ValueError(f"--cors-origin must be like https://app.example.com, not {origin!r}")
+            if origin != "*" and not _ORIGIN.fullmatch(origin):
+                raise ValueError(
+                    "--cors-origin must be * or like https://app.example.com, in lower case and with no "
+                    f"path, wildcard or default port, not {origin!r}"
+                )
 
     def check_origin(self, call: "Call", scope: str) -> None:
         """Keep other sites' pages away from what needs no credential, or one that the browser adds itself."""
@@ -70,8 +76,15 @@ class Access:
     async def grant(self, call: "Call", scope: str) -> Grant:
         if self.anonymous:
             return grants.EVERYTHING
-        grant = await self._authorize(call.request) if self._authorize else None
-        grant = grant or await self._credential(call, scope)
+        grant = self._authorize(call.request) if self._authorize else None
+        if inspect.isawaitable(grant):
+            grant = await grant
+        if grant is None:
+            grant = await self._credential(call, scope)
+        elif not isinstance(grant, Grant):
+            raise TypeError(f"authorize must return a Grant or None, not {type(grant).__name__}")
+        if grant.expires_at is not None and time.time() >= grant.expires_at:
+            raise RelayError("unauthorized", "the credential has expired")
         grants.require_scope(grant, scope)
         return grant
 
@@ -94,11 +107,12 @@ class Access:
     async def _signed(self, call: "Call", scope: str) -> Grant:
         signature = signatures.parse(call.headers, time.time())
         key = self._keys.get(signature.key_id)
-        query = call.scope["query_string"]
-        if key is None or not signatures.matches(
-            signature, key.secret, query, call.headers, await call.body()
-        ):
-            raise RelayError("unauthorized", "the signature is refused: no configured access key has made it")
+        signatures.check(signature, key.secret if key else None, call.scope["query_string"], call.headers)
+        assert key is not None
+        # The path is not signed, so a request that was made for one action must not pass for another.
+        if call.scope["path"].rpartition("/")[2] not in ("", call.headers[b"x-acs-action"].decode("latin-1")):
+            raise RelayError("unauthorized", "the signature is refused: it is for another action")
+        signatures.check_body(call.headers, await call.body())
         if scope != "read":
             uses, _ = await quotas.count(
                 call.replica.store, "signed", signature.digest, 2 * signatures.WINDOW_SECONDS
@@ -121,7 +135,10 @@ def _access_keys(settings: Settings) -> dict[str, _AccessKey]:
         return {}
     try:
         keys = msgspec.json.decode(read_file(settings, "access_keys"), type=list[_AccessKey])
-    except msgspec.DecodeError as error:
+        for key in keys:
+            for pattern in key.sessions:
+                grants.check_pattern(pattern)
+    except (msgspec.DecodeError, RelayError) as error:
         raise ValueError(f"--access-keys: {settings.access_keys}: {error}") from None
     by_id = {key.id: key for key in keys}
     if len(by_id) < len(keys):

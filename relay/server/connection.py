@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+import httptools
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
 from relay.protocol.errors import RelayError, status
 from relay.server.metrics import Metrics
@@ -13,15 +14,21 @@ from relay.settings import Settings
 
 EXTENSION = "relay.connection"
 
+# Each takes far more memory than the bytes that ask for it.
+_MAX_HEADERS = 200
+_MAX_PIPELINED = 32
+
 
 class Connection(HttpToolsProtocol):
-    """uvicorn has no limit on the size of headers or on the time to send them."""
+    """uvicorn has no limit on the size of headers, the time to send them, or the requests that it queues."""
 
     settings: Settings
     metrics: Metrics
 
     on_lost: Callable[[], None] | None = None
+    _running: RequestResponseCycle | None = None
     _unparsed = 0
+    _without_upgrade = b""
     _head_timer: asyncio.TimerHandle | None = None
 
     def try_write(self, data: bytes) -> bool:
@@ -42,37 +49,76 @@ class Connection(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._stop_timer()
+        if self._running:  # uvicorn tells only the last of pipelined requests
+            self._running.disconnected = True
         if self.on_lost:
             self.on_lost()
 
     def data_received(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
         self._unparsed += len(data)
-        super().data_received(data)
-        if self._unparsed > self.settings.max_header_bytes:
+        self._parse(data)
+        if self._unparsed > self.settings.max_header_bytes or len(self.headers or ()) > _MAX_HEADERS:
             self._refuse_large_head()
-        elif self.cycle is None or self.cycle.response_complete:
+        elif not self.timeout_keep_alive_task and (self.cycle is None or self.cycle.response_complete):
             self._expect_head()
+
+    def _parse(self, data: bytes) -> None:
+        while data and not self.transport.is_closing():
+            try:
+                return self.parser.feed_data(data)
+            except httptools.HttpParserError:
+                self._refuse(RelayError("bad_request", "the request is not valid HTTP"))
+            except httptools.HttpParserUpgrade as upgrade:
+                # Java's client and `curl --http2` offer h2c, and the parser would skip their bodies.
+                self.parser = httptools.HttpRequestParser(self)
+                data = self._without_upgrade + data[upgrade.args[0] :]
+                self._unparsed = len(data)
+
+    def on_message_begin(self) -> None:
+        self._unset_keepalive_if_required()
+        super().on_message_begin()
 
     def on_headers_complete(self) -> None:
         limit = self.settings.max_header_bytes
-        if (
+        if len(self.headers) > _MAX_HEADERS or (
             self._unparsed > limit
             and len(self.url) + sum(len(n) + len(v) + 4 for n, v in self.headers) > limit
         ):
             self._refuse_large_head()
+        elif len(self.pipeline) >= _MAX_PIPELINED:
+            self._refuse(RelayError("overloaded", f"more than {_MAX_PIPELINED} pipelined requests"))
         self._unparsed = 0
-        if self.transport.is_closing():
+        if self.transport.is_closing() or self.parser.get_method() == b"CONNECT":
             raise ConnectionAbortedError  # stops the parser
+        if self.parser.should_upgrade():
+            line = b"%b %b HTTP/1.1" % (self.parser.get_method(), self.url)
+            fields = (b"%b: %b" % field for field in self.headers if field[0] != b"upgrade")
+            self._without_upgrade = b"\r\n".join([line, *fields, b"", b""])
+            return
         self._stop_timer()
         self.scope["extensions"] = {EXTENSION: self}  # type: ignore[dict-item]
         super().on_headers_complete()
+        self.headers = []  # or trailers, which a proxy does not check, would join the request's headers
 
     def on_body(self, body: bytes) -> None:
         self._unparsed = 0
         super().on_body(body)
 
-    def send_400_response(self, msg: str) -> None:
-        self._refuse(RelayError("bad_request", "the request is not valid HTTP"))
+    def on_message_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return
+        self._unparsed = 0
+        super().on_message_complete()
+        if self.cycle.response_complete:  # the rest of a refused body is in, and the connection is idle
+            self._stop_timer()
+            self.timeout_keep_alive_task = self.loop.call_later(
+                self.timeout_keep_alive, self.timeout_keep_alive_handler
+            )
+
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        self._running = cycle
+        super()._start_asgi_task(cycle, app)
 
     def _expect_head(self) -> None:
         """Also bounds how long the rest of a body that was refused may take."""
@@ -91,16 +137,22 @@ class Connection(HttpToolsProtocol):
         self._refuse(RelayError("too_slow", f"the headers took over {seconds:g} s (--header-timeout)"))
 
     def _refuse_large_head(self) -> None:
-        limit = self.settings.max_header_bytes
-        self._refuse(
-            RelayError("headers_too_large", f"the headers are over {limit} bytes (--max-header-bytes)")
-        )
+        detail = f"the headers are over {self.settings.max_header_bytes} bytes (--max-header-bytes)"
+        if len(self.headers) > _MAX_HEADERS:
+            detail = f"there are over {_MAX_HEADERS} headers"
+        self._refuse(RelayError("headers_too_large", detail))
 
     def _refuse(self, error: RelayError) -> None:
         if self.transport.is_closing():
             return
         self.metrics.refusals.labels(error.code).inc()
-        if self.cycle is None or self.cycle.response_complete or not self.cycle.response_started:
+        cycle = self.cycle
+        # Only if the client cannot take it for part of another answer, or for that of an earlier request.
+        if (
+            cycle is None
+            or cycle.response_complete
+            or (cycle.more_body and not (cycle.response_started or self.pipeline))
+        ):
             body = problem_body(error)
             head = (
                 b"content-type: application/problem+json\r\ncontent-length: %d\r\nconnection: close\r\n\r\n"

@@ -34,6 +34,12 @@ NOTHING = Grant(scopes=(), sessions=())
 EVERYTHING = Grant(scopes=SCOPES, sessions=("*",))
 
 
+def check_pattern(pattern: str) -> None:
+    """One that could match nothing is a mistake."""
+    if pattern != "*":
+        names.check_name(pattern.removesuffix("*"), "a session id, or the prefix before a last *,")
+
+
 def require_scope(grant: Grant, scope: str) -> None:
     if scope not in grant.scopes:
         raise RelayError("forbidden", f"this needs the {scope} scope")

@@ -8,9 +8,12 @@ from starlette.responses import Response
 from relay.protocol import jsontext
 from relay.protocol.errors import RelayError, retry_after, status
 
+# A cache cannot tell that an answer to a cookie or to `x-acs-bearer-token` is private.
+_HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+
 
 def json_response(document: Any, status_code: int = 200) -> Response:
-    return Response(jsontext.dumps(document), status_code, media_type="application/json")
+    return Response(jsontext.dumps(document), status_code, _HEADERS, "application/json")
 
 
 def problem_body(error: RelayError, request_id: str = "") -> bytes:
@@ -22,7 +25,7 @@ def problem_body(error: RelayError, request_id: str = "") -> bytes:
 
 
 def problem(error: RelayError, request_id: str = "") -> Response:
-    headers = {"X-Content-Type-Options": "nosniff"}
+    headers = dict(_HEADERS)
     if seconds := retry_after(error):
         headers["Retry-After"] = str(seconds)
     if error.code == "unauthorized":

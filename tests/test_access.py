@@ -1,0 +1,196 @@
+"""The one check in front of every route."""
+
+import uuid
+
+import pytest
+
+from relay.server.actions import ACTIONS
+from relay.server.routes import ROUTES
+from tests.harness.credentials import ALL_SCOPES, OTHER_SECRET, SECRET, bearer, token
+from tests.harness.streams import append, ask, chunk, ending, prompt, read
+from tests.harness.waiting import wait_until
+
+ALLOW = {"outcome": {"outcome": "selected", "optionId": "allow"}}
+ONE = "/v1/sessions/{id}"
+
+# Written out, not read from ROUTES, so that a route's scope cannot change unnoticed.
+# A row has the scope, the state of a session in which the request succeeds, and its body or its `Params`.
+GUARDED = {
+    ("GET", f"{ONE}/events"): ("read", "idle", None),
+    ("HEAD", f"{ONE}/events"): ("read", "idle", None),
+    ("GET", ONE): ("read", "idle", None),
+    ("HEAD", ONE): ("read", "idle", None),
+    ("GET", "/v1/sessions"): ("read", "listed", None),
+    ("HEAD", "/v1/sessions"): ("read", "listed", None),
+    ("POST", f"{ONE}/frames"): ("publish", "idle", lambda s: chunk("more")),
+    ("POST", f"{ONE}/close"): ("publish", "idle", None),
+    ("DELETE", ONE): ("admin", "idle", None),
+    ("POST", "/v1/sessions"): ("prompt", "missing", lambda s: {"sessionId": s}),
+    ("POST", f"{ONE}/prompt"): ("prompt", "idle", lambda s: {"prompt": "Hi"}),
+    ("POST", f"{ONE}/cancel"): ("prompt", "asking", None),
+    ("POST", f"{ONE}/reply"): ("prompt", "asking", lambda s: {"id": 7, "result": ALLOW}),
+    ("POST", "/LoadAgentSession"): ("read", "idle", lambda s: {"Params": {"SessionId": s}}),
+    ("action", "LoadAgentSession"): ("read", "idle", lambda s: {"SessionId": s}),
+}
+PUBLIC = {
+    "/healthz": "/healthz",
+    "/readyz": "/readyz",
+    "/metrics": "/metrics",
+    "/openapi.json": "/openapi.json",
+    "/": "/",
+    "/client.js": "/client.js",
+    "/viewer/{file}": "/viewer/index.html",
+    "/viewer/vendor/{file}": "/viewer/vendor/markdown-it.js",
+}
+FRAMES = {"idle": [prompt("private"), ending()], "asking": [prompt("private"), ask()]}
+FRAMES["listed"] = FRAMES["idle"]
+
+every_route = pytest.mark.parametrize("route", GUARDED, ids=" ".join)
+
+
+@pytest.fixture(scope="module")
+def guarded(shared_stack, redis):
+    return shared_stack.relay(redis, jwt_secret=SECRET, log_level="debug", queue_timeout=1)
+
+
+def send(relay, route, session, headers=None, **query):
+    (method, path), body = route, GUARDED[route][2]
+    body = body and body(session)
+    if method == "action":
+        method, path, headers, body = "POST", "/", {"x-acs-action": path, **(headers or {})}, {"Params": body}
+    query |= {"until": "now", "prefix": session}
+    return relay.http.request(method, path.replace("{id}", session), json=body, headers=headers, params=query)
+
+
+def prepare(relay, route, session):
+    if frames := FRAMES.get(GUARDED[route][1]):
+        append(relay, session, *frames, headers=bearer())
+
+
+def state(relay, session):
+    found = relay.http.get(f"/v1/sessions/{session}", headers=bearer())
+    return found.status_code, found.json().get("offset"), found.json().get("closed")
+
+
+def test_the_table_has_every_route_and_action():
+    routes = {(method, path) for path, methods in ROUTES.items() for method in methods} - {("POST", "/")}
+    routes |= {("HEAD", path) for method, path in routes if method == "GET"}
+    routes |= {("action", name) for name in ACTIONS}
+    assert routes == GUARDED.keys() | {(method, path) for path in PUBLIC for method in ("GET", "HEAD")}
+
+
+@pytest.mark.parametrize("path", PUBLIC.values())
+def test_a_public_route_needs_no_token(guarded, path):
+    assert guarded.http.get(path).status_code == 200
+
+
+@every_route
+def test_only_the_right_token_gets_in(guarded, route, session):
+    scope, needs, _ = GUARDED[route]
+    prepare(guarded, route, session)
+    before = state(guarded, session)
+    refused = {
+        "none": ({}, 401),
+        "not a token": ({"Authorization": "Bearer abc"}, 401),
+        "expired": (bearer(ttl=-1), 401),
+        "wrongly signed": (bearer(key=OTHER_SECRET), 401),
+        "unsigned": (bearer(key=None, algorithm="none"), 401),
+        "wrong scope": (bearer(ALL_SCOPES.replace(scope, "")), 403),
+        "wrong session": (bearer(sessions=[session[:-1], f"{session}x*"]), 200 if needs == "listed" else 403),
+        "no sessions": (bearer(sessions=[]), 200 if needs == "listed" else 403),
+    }
+    for case, (headers, status) in refused.items():
+        response = send(guarded, route, session, headers)
+        assert response.status_code == status, case
+        assert session not in response.text and "private" not in response.text, case
+    assert state(guarded, session) == before
+
+    response = send(guarded, route, session, bearer(scope, [session]))
+    assert response.is_success, response.text
+    assert '"Error"' not in response.text or "no_worker" in response.text
+    assert (state(guarded, session) == before) == (scope == "read")
+
+
+@every_route
+def test_a_token_in_a_cookie_or_the_query_can_only_read(guarded, route, session):
+    prepare(guarded, route, session)
+    status = 200 if GUARDED[route][0] == "read" else 401
+    assert send(guarded, route, session, access_token=token()).status_code == status
+    assert send(guarded, route, session, {"Cookie": f"a=b; relay_token={token()}"}).status_code == status
+    assert send(guarded, route, session, {"x-acs-bearer-token": token()}).is_success
+
+
+@every_route
+def test_a_session_out_of_reach_answers_the_same_whether_or_not_it_exists(guarded, route, session):
+    def answer():
+        response = send(guarded, route, session, bearer(sessions=["mine-*"]) | {"X-Request-Id": "same"})
+        document = response.json() if response.content else {}
+        document.pop("RequestId", None)
+        document.get("JsonRpcResponse", {}).pop("Id", None)
+        return response.status_code, {**response.headers, "date": ""}, document
+
+    missing = answer()
+    append(guarded, session, chunk("private"), headers=bearer())
+    assert answer() == missing
+    guarded.http.delete(f"/v1/sessions/{session}", headers=bearer()).raise_for_status()
+    assert answer() == missing
+
+
+def test_a_list_has_only_what_the_token_covers_on_every_page(guarded, session):
+    mine = [f"{session}:a:1", f"{session}:a:2", f"{session}:b"]
+    for name in (mine[0], f"{session}:a", mine[1], f"{session}:b2", mine[2], f"{session}:c"):
+        append(guarded, name, chunk("x"), headers=bearer())
+    headers = bearer("read", [f"{session}:a:*", f"{session}:b"])
+
+    def listed(prefix):
+        found, cursor = [], ""
+        while cursor is not None:
+            query = {"prefix": prefix, "limit": 1, "cursor": cursor}
+            page = guarded.http.get("/v1/sessions", params=query, headers=headers).json()
+            found, cursor = found + [each["sessionId"] for each in page["sessions"]], page["next"]
+        return sorted(found)
+
+    assert listed("") == listed(session) == mine
+    assert listed(f"{session}:a") == mine[:2]
+    assert listed(f"{session}:b") == mine[2:]
+    assert listed(f"{session}:c") == listed("*") == listed(f"{session}:b2") == []
+
+
+def test_a_token_uses_only_its_own_worker_pools(guarded, session):
+    def create(agent, **claims):
+        body = {"sessionId": f"{session}-{agent}", "agent": agent}
+        return guarded.http.post("/v1/sessions", json=body, headers=bearer(**claims)).status_code
+
+    assert [create("dear", agents=["cheap"]), create("dear", agents=[]), create("dear")] == [403, 403, 201]
+    assert create("cheap", agents=["cheap"]) == 201
+    path = f"/v1/sessions/{session}-dear/prompt"
+    assert guarded.http.post(path, json={"prompt": "Hi"}, headers=bearer(agents=["cheap"])).status_code == 403
+
+
+def test_no_cache_keeps_an_answer_to_a_cookie(guarded, session):
+    append(guarded, session, chunk("private"), headers=bearer())
+    for route in (("GET", ONE), ("GET", "/v1/sessions"), ("GET", f"{ONE}/events")):
+        answer = send(guarded, route, session, {"Cookie": f"relay_token={token()}"})
+        assert answer.headers["cache-control"].startswith(("no-store", "no-cache"))
+
+
+def test_tokens_are_never_in_logs_metrics_or_errors(guarded, session):
+    tokens = [token(), token(ttl=-1), token(key=OTHER_SECRET), token("read", ["other"]), token(exp="soon")]
+    said = ""
+    for route in GUARDED:
+        for each in tokens:
+            name = uuid.uuid4().hex
+            said += send(guarded, route, name, {"Authorization": f"Bearer {each}"}).text
+            said += send(guarded, route, name, {"Cookie": f"relay_token={each}"}).text
+            said += send(guarded, route, name, access_token=each).text
+    append(guarded, session, chunk("a"), headers=bearer())
+    read(guarded, session, access_token=tokens[0])
+    wait_until(lambda: session in guarded.output(), "the stream's log line")
+    said += guarded.output() + guarded.http.get("/metrics").text
+    assert "Refused" in said
+    assert not [part for each in tokens for part in each.split(".") if part in said]
+    assert SECRET not in said
+
+
+def test_an_anonymous_relay_ignores_credentials(relay, session):
+    assert append(relay, session, chunk("a"), headers=bearer(key=OTHER_SECRET))["count"] == 1
