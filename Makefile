@@ -46,5 +46,5 @@ redis:
 # Needs uv. Run it after changing a dependency in pyproject.toml.
 COMPILE := uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml
 lock:
-	$(COMPILE) --generate-hashes -o requirements.lock
-	$(COMPILE) --group dev -c requirements.lock -o requirements-dev.lock
+	$(COMPILE) --group dev -o requirements-dev.lock
+	$(COMPILE) --generate-hashes -c requirements-dev.lock -o requirements.lock
