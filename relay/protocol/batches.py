@@ -15,6 +15,7 @@ from relay.protocol.frames import Frame, Limits
 # A bracket, a string, or a comma: all it takes to find where an array's items end.
 _TOKEN = re.compile(rb'[\[\]{},]|"(?:[^"\\\n]++|\\.)*+"?')
 _BYTE = re.compile(r"\(byte (\d+)\)")
+_MAX_VALUES = 100_000  # a prompt's blocks and a reply's members each become an object
 
 
 def parse_body(body: bytes, limits: Limits, max_frames: int) -> list[Frame]:
@@ -97,6 +98,8 @@ def parse_object(body: bytes, depth: int, what: str = "the body") -> dict[str, m
     """The members of a JSON object that a client sent, as masked text. No body is an empty object."""
     try:
         line = jsontext.one_line(jsontext.mask(body.decode("utf-8-sig").strip().encode() or b"{}"))
+        if jsontext.more_values_than(line, _MAX_VALUES):
+            raise RelayError("too_large", f"{what} has more than {_MAX_VALUES} JSON values")
         if jsontext.deeper_than(line, depth):
             raise RecursionError
         members = msgspec.json.decode(line, type=dict[str, msgspec.Raw])

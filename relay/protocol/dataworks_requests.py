@@ -1,6 +1,6 @@
 """A DataWorks request: `Id` and `Params`, as a form or as JSON."""
 
-from urllib.parse import parse_qsl
+from urllib.parse import unquote_to_bytes
 
 import msgspec
 from msgspec import Raw
@@ -10,6 +10,8 @@ from relay.protocol.errors import RelayError
 from relay.protocol.offsets import Position, parse_cursor
 
 _MAX_ID_BYTES = 1024  # every frame of the answer repeats it
+_MAX_FIELDS = 100
+_SLICE_BYTES = 64 * 1024
 
 
 class Request(msgspec.Struct):
@@ -31,16 +33,35 @@ def parse(body: bytes, query: bytes, depth: int) -> Request:
     if body.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"[")):
         fields = batches.parse_object(body, depth)
     else:
-        try:
-            pairs = parse_qsl((query + b"&" + body.strip()).decode(), errors="strict", max_num_fields=100)
-        except ValueError:
-            raise RelayError("bad_request", "the form is not UTF-8, or has over 100 fields") from None
-        fields = {name: Raw(msgspec.json.encode(value)) for name, value in pairs}
+        fields = _form(query + b"&" + body.strip())
     given = bytes(fields.get("Id", b""))
     if len(given) > _MAX_ID_BYTES:
         raise RelayError("bad_request", f"Id is longer than {_MAX_ID_BYTES} bytes")
     call_id = given.decode() if given.isdigit() else jsontext.string(given)
     return Request(call_id or None, _object(fields.get("Params"), "Params", depth))
+
+
+def _form(text: bytes) -> dict[str, Raw]:
+    if text.count(b"&") >= _MAX_FIELDS:
+        raise RelayError("bad_request", f"the form has over {_MAX_FIELDS} fields")
+    pairs = (field.partition(b"=") for field in text.split(b"&"))
+    try:
+        return {
+            _unquote(name): Raw(msgspec.json.encode(_unquote(value))) for name, _, value in pairs if value
+        }
+    except UnicodeDecodeError:
+        raise RelayError("bad_request", "the form is not UTF-8") from None
+
+
+def _unquote(text: bytes) -> str:
+    """In slices, because urllib takes over 200 bytes of memory for each escape."""
+    plain, start = bytearray(), 0
+    while start < len(text):
+        end = text.find(b"%", start + _SLICE_BYTES)
+        end = len(text) if end < 0 else end
+        plain += unquote_to_bytes(text[start:end].replace(b"+", b" "))
+        start = end
+    return plain.decode()
 
 
 def _object(value: Raw | None, name: str, depth: int) -> dict[str, Raw]:

@@ -3,22 +3,24 @@
 JavaScript agents write a lone surrogate escape when a chunk splits an emoji, and msgspec refuses those.
 `mask` hides the backslash of each surrogate escape as 0xFF, which UTF-8 never holds and which msgspec
 passes over in any string it need not decode. `unmask` puts it back. Lengths do not change.
+
+Nothing here makes an object for each token of a whole text, which could take fifty times its size.
 """
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from typing import Any
 
 import msgspec
 
-_MAYBE_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
-_ESCAPE = re.compile(rb"\\\\|\\(u[dD][89a-fA-F][0-9a-fA-F]{2})")
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F][0-9a-fA-F]{2}")
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"')
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
-_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_NOT_PUNCTUATION = bytes(set(range(256)) - set(b'[]{},"'))
 _STEP = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
+_SLICE_BYTES = 64 * 1024
 # Clients that use str.splitlines() take these for line ends.
 _LINE_BREAKS = [(c.encode(), b"\\u%04x" % ord(c)) for c in "\x85\u2028\u2029"]
 
@@ -26,9 +28,12 @@ _members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 def mask(text: bytes) -> bytes:
-    if not _MAYBE_SURROGATE.search(text):
+    if not _SURROGATE.search(text):
         return text
-    return _ESCAPE.sub(lambda escape: b"\xff" + escape[1] if escape[1] else escape[0], text)
+    masked = bytearray(text)
+    for escape in _SURROGATE.finditer(text.replace(b"\\\\", b"  ")):  # an escaped backslash starts none
+        masked[escape.start()] = 0xFF
+    return bytes(masked)
 
 
 def unmask(text: bytes) -> bytes:
@@ -47,8 +52,22 @@ def one_line(text: bytes) -> bytes:
 def deeper_than(text: bytes, limit: int) -> bool:
     if text.count(b"[") + text.count(b"{") <= limit:
         return False
-    brackets = _STRING.sub(b"", text).translate(None, _NOT_BRACKETS)
-    return max(accumulate(map(_STEP.__getitem__, brackets)), default=0) > limit
+    steps = (_STEP[bracket] for marks in _punctuation(text) for bracket in marks.replace(b",", b""))
+    return max(accumulate(steps), default=0) > limit
+
+
+def more_values_than(text: bytes, limit: int) -> bool:
+    return text.count(b",") >= limit and sum(marks.count(b",") for marks in _punctuation(text)) >= limit
+
+
+def _punctuation(text: bytes) -> Iterator[bytes]:
+    """The brackets and commas of valid JSON, without those in its strings, a slice at a time."""
+    marks = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_PUNCTUATION)
+    in_string = 0
+    for start in range(0, len(marks), _SLICE_BYTES):
+        parts = marks[start : start + _SLICE_BYTES].split(b'"')
+        yield b"".join(parts[in_string::2])
+        in_string = (in_string + len(parts) - 1) % 2
 
 
 def is_string(text: bytes) -> bool:

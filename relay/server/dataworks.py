@@ -1,5 +1,6 @@
 """The DataWorks API's `LoadAgentSession`, and what its other actions share with it."""
 
+import asyncio
 import time
 import uuid
 from typing import Any
@@ -19,6 +20,7 @@ from relay.server.problems import json_response
 from relay.server.reader import Reader
 
 HEARTBEAT_SECONDS = 4.0  # the SDKs give up after 10 s of silence
+_PARSE_ASIDE_BYTES = 256 * 1024
 
 _HTTP_ERRORS = {"unauthorized": "InvalidCredential", "forbidden": "Forbidden", "foreign_origin": "Forbidden"}
 
@@ -29,9 +31,12 @@ def begin(call: Call) -> None:
 
 
 async def read_request(call: Call) -> dataworks_requests.Request:
-    request = dataworks_requests.parse(
-        await call.body(), call.scope["query_string"], call.replica.limits.depth
-    )
+    body = await call.body()
+    arguments = (body, call.scope["query_string"], call.replica.limits.depth)
+    if len(body) > _PARSE_ASIDE_BYTES:  # so that live streams get their turns meanwhile
+        request = await asyncio.to_thread(dataworks_requests.parse, *arguments)
+    else:
+        request = dataworks_requests.parse(*arguments)
     call.rpc_id = request.id or call.request_id
     return request
 
