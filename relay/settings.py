@@ -159,6 +159,12 @@ class Settings:
         1800.0, "worker", "How long a turn waits for the answer to a request.", "SECONDS")
     worker_drain_seconds: float = _setting(
         300.0, "worker", "How long running turns may go on after SIGTERM.", "SECONDS", least=0)
+    work_dir: str = _setting(
+        "", "worker", "Where each session gets its folder. Without it, work in the data folder.", "DIR")
+    mcp_servers: str = _setting(
+        "", "worker", "JSON list of the MCP servers that every session gets, in ACP's form.", "FILE")
+    acp_version: int = _setting(
+        1, "worker", "ACP version to ask the agent for. Version 2 is a preview.", "N", least=1, most=2)
 
     log_format: str = _setting(
         "text", "logging", "Logs for people or as JSON Lines.", choices=("text", "json"))
