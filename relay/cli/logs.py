@@ -13,7 +13,9 @@ class _Text(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         facts = "".join(f" {name}={_word(value)}" for name, value in getattr(record, "facts", {}).items())
         line = f"{_time(record)} {record.levelname:<7} {record.getMessage()}{facts}".replace("\n", "\\n")
-        return printable(f"{line}\n{self.formatException(record.exc_info)}" if record.exc_info else line)
+        if record.exc_info:  # indented, so that a user's text in it cannot pass for a line of the log
+            line += "\n    " + self.formatException(record.exc_info).replace("\n", "\n    ")
+        return printable(line)
 
 
 class _Json(logging.Formatter):
@@ -21,7 +23,7 @@ class _Json(logging.Formatter):
         fields = {"time": _time(record), "level": record.levelname.lower(), "message": record.getMessage()}
         if record.exc_info:
             fields["exception"] = self.formatException(record.exc_info)
-        return json.dumps(fields | getattr(record, "facts", {}))
+        return json.dumps(fields | getattr(record, "facts", {}) | fields, default=str)
 
 
 def _time(record: logging.LogRecord) -> str:
@@ -40,4 +42,5 @@ def configure_logs(settings: Settings) -> None:
     handler.setFormatter(_Json() if settings.log_format == "json" else _Text())
     # Libraries stay at warnings: below that, they log URLs.
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.captureWarnings(True)
     logging.getLogger("relay").setLevel(settings.log_level.upper())

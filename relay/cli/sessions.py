@@ -17,6 +17,7 @@ from relay.cli.options import with_settings
 from relay.cli.terminal import printable
 from relay.client.http import Api, session_path, token_of
 from relay.protocol import jsontext
+from relay.protocol.errors import RelayError
 from relay.protocol.names import check_name
 from relay.settings import Settings
 from relay.store import Store, listing, operating
@@ -35,7 +36,9 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, 
 @json_option
 @with_settings("redis", "client")
 def sessions(settings: Settings, starting_with: str, limit: int, largest: bool, as_json: bool) -> None:
-    """List sessions, last updated first."""
+    """List sessions, last updated first. Only --largest finds those made by a bare XADD."""
+    if starting_with := starting_with.removesuffix("*"):  # as a token spells a prefix
+        check_name(starting_with, "a prefix")
     found = asyncio.run((_largest if largest else _newest)(settings, starting_with, limit))
     if as_json:
         for document in found:
@@ -57,7 +60,7 @@ def sessions(settings: Settings, starting_with: str, limit: int, largest: bool, 
             table.add_row(
                 Text(printable(row["sessionId"])), _state(row), row["updatedAt"], str(row["offset"]), *size
             )
-        Console(width=400).print(table)  # an id is never cut short
+        Console(width=600).print(table)  # an id is never cut short
 
 
 @click.command()
@@ -140,6 +143,10 @@ async def _inspect(settings: Settings, session: str) -> dict[str, Any]:
 async def _delete(settings: Settings, session: str) -> None:
     async with _connect(settings) as source:
         if isinstance(source, Store):
-            await source.writes.delete(session)
+            try:
+                await source.writes.delete(session)
+            except RelayError as error:
+                if error.code != "deleted":  # as over HTTP, deleting twice is no error
+                    raise
         else:
             await source.call("DELETE", session_path(session))

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from importlib.metadata import version
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector
-from prometheus_client.core import CounterMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from relay.protocol.errors import STATUS
 from relay.protocol.frames import ENDINGS
+from relay.store.pools import Pool
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 _STREAM_ENDS = (
@@ -17,9 +18,17 @@ _STREAM_ENDS = (
 )
 
 
+class _Registry(CollectorRegistry):
+    def collect(self) -> Iterator[Metric]:
+        """Without the `_created` twin of every counter. The library's own switch is for the whole process."""
+        for family in super().collect():
+            family.samples = [sample for sample in family.samples if not sample.name.endswith("_created")]
+            yield family
+
+
 class Metrics(Collector):
     def __init__(self) -> None:
-        self.registry = CollectorRegistry()
+        self.registry = _Registry()
         ProcessCollector(registry=self.registry)
         Info("relay_build", "The release that is running.", registry=self.registry).info(
             {"version": version("acp-relay")}
@@ -36,6 +45,9 @@ class Metrics(Collector):
             "refusals", "Requests that were refused.", cause=(*STATUS, "stream_limit")
         )
         self.append_failures = self._counter("append_failures", "HTTP appends that Redis could not store.")
+        self._endings = self._counter(
+            "turns", "Turns that ended, whoever wrote them. Every replica counts them all.", reason=ENDINGS
+        )
         self.delay = self._histogram("delivery_delay", "From an append, by Redis's clock, to the sockets.")
         self.loop_lag = self._histogram("event_loop_lag", "How late a timer fires.")
         self.redis_latency = self._histogram("redis_call", "Time that a call to Redis takes.")
@@ -52,23 +64,39 @@ class Metrics(Collector):
         self.redis_persists.set(1)
         # Plain numbers, because these move with every frame.
         self.frames_in = self.bytes_in = self.appends = self.frames_out = self.bytes_out = 0
-        self.turns: dict[str, int] | None = None
+        self.pools: dict[str, Pool] = {}
+        self._totals: dict[str, int] | None = None
         self.registry.register(self)
 
-    def collect(self) -> Iterator[CounterMetricFamily]:
+    def collect(self) -> Iterator[Metric]:
         yield CounterMetricFamily("relay_appends", "HTTP appends that were stored.", self.appends)
         yield CounterMetricFamily("relay_frames_in", "Frames appended over HTTP.", self.frames_in)
         yield CounterMetricFamily("relay_in_bytes", "Bytes appended over HTTP.", self.bytes_in)
         yield CounterMetricFamily("relay_frames_out", "Frames sent to readers.", self.frames_out)
         yield CounterMetricFamily("relay_out_bytes", "Bytes of events sent to readers.", self.bytes_out)
-        if (turns := self.turns) is not None:
-            about = (
-                "Turns that ended, whoever wrote them. Kept in Redis, so every replica shows the same total."
-            )
-            family = CounterMetricFamily("relay_turns", about, labels=["reason"])
-            for reason in ENDINGS:
-                family.add_metric([reason], turns.get(reason, 0))
+        for name, about, field in (
+            ("relay_workers", "Workers that take a pool's prompts.", "workers"),
+            ("relay_waiting_prompts", "Prompts that no worker has taken yet.", "waiting"),
+            ("relay_oldest_prompt_seconds", "How long the oldest waiting prompt has waited.", "oldest"),
+        ):
+            family = GaugeMetricFamily(name, about, labels=["agent"])
+            for agent, pool in self.pools.items():
+                family.add_metric([agent], getattr(pool, field))
             yield family
+
+    @property
+    def turns(self) -> dict[str, int] | None:
+        """Redis's totals of endings, as last read."""
+        return self._totals
+
+    @turns.setter
+    def turns(self, totals: dict[str, int]) -> None:
+        # A failover or a restore sets the totals back. Prometheus would take that for a restart, and all
+        # that is left for new endings, so only their growth is counted.
+        if self._totals is not None:
+            for reason in ENDINGS:
+                self._endings.labels(reason).inc(max(0, totals.get(reason, 0) - self._totals.get(reason, 0)))
+        self._totals = totals
 
     def _gauge(self, name: str, about: str) -> Gauge:
         return Gauge(f"relay_{name}", about, registry=self.registry)

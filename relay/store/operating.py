@@ -1,13 +1,17 @@
-"""What an operator asks of Redis directly: all sessions, the largest, and one in detail."""
+"""What an operator asks of Redis directly: the largest sessions, and one in detail."""
 
 import asyncio
-import heapq
+import re
+from collections import Counter
+from collections.abc import AsyncIterator
 from typing import Any
 
 from relay.protocol.errors import RelayError, is_passing
+from relay.protocol.names import check_name
 from relay.store import Store, listing
 from relay.store.health import footprint
-from relay.store.index import Place
+
+_SLOTS = 16384
 
 
 async def inspect(store: Store, session: str) -> dict[str, Any]:
@@ -25,21 +29,38 @@ async def inspect(store: Store, session: str) -> dict[str, Any]:
 
 async def largest(store: Store, prefix: str, count: int) -> list[dict[str, Any]]:
     """This measures every session, a few at a time."""
-    top: list[tuple[int, str]] = []
-    place: Place | None = None
-    while True:
-        names, place = await store.index.page([prefix + "*"], 200, after=place)
+    top: dict[str, int] = {}
+    async for names in _all_sessions(store, prefix):
         sizes = await asyncio.gather(*(footprint(store, name) for name in names))
-        top = heapq.nlargest(
-            count, {*top, *((size.bytes, name) for size, name in zip(sizes, names, strict=True))}
-        )
-        if place is None:
-            break
+        top |= {name: size.bytes for name, size in zip(names, sizes, strict=True)}
+        top = dict(Counter(top).most_common(count))
     found = []
-    for _, name in top:
+    for name in top:
         try:
             found.append(await inspect(store, name))
         except RelayError as error:
             if is_passing(error):
                 raise
     return found
+
+
+async def _all_sessions(store: Store, prefix: str) -> AsyncIterator[list[str]]:
+    """By their keys. The index would miss bare sessions, which never expire and so fill Redis most easily."""
+    connections = store.connections
+    head, _, tail = store.keys.of("*", "log").partition(b"*")
+    pattern = re.sub(rb"[][*?\\]", rb"\\\g<0>", head + prefix.encode()) + b"*" + tail
+    await connections.ask_all(("DBSIZE",))  # any call will do: the first one finds the primaries
+    for slot in {connections.node(slot): slot for slot in range(_SLOTS)}.values():
+        cursor = None
+        while cursor != b"0":
+            command = ("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 200, "TYPE", "stream")
+            [(cursor, keys)] = await connections.call("read", slot, command)
+            names = [key[len(head) : -len(tail)] for key in keys]
+            yield [name for raw in names if _is_session(name := raw.decode(errors="surrogateescape"))]
+
+
+def _is_session(name: str) -> bool:
+    try:
+        return bool(check_name(name))
+    except RelayError:
+        return False

@@ -1,0 +1,5 @@
+apiVersion: 1
+providers:
+  - name: acp-relay
+    type: file
+    options: {path: /etc/dashboards}

@@ -1,0 +1,101 @@
+# Shared by the chart and by Compose. The chart puts its release's own selector in place of the job's name.
+# docs/operating.md has a runbook entry under each alert's name.
+groups:
+  - name: acp-relay
+    rules:
+      - alert: RelayDown
+        expr: absent(relay_open_streams{job="acp-relay"})
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No replica answers Prometheus.
+
+      - alert: RelayRedisUnreachable
+        expr: count by (namespace, job) (relay_redis_up{job="acp-relay"} == 0 or relay_worker_redis_up{job="acp-relay"} == 0)
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} replicas or workers cannot use Redis."
+
+      - alert: RelayRedisNearlyFull
+        expr: >-
+          max by (namespace, job) (relay_redis_memory_used_bytes{job="acp-relay"}
+          / (relay_redis_memory_max_bytes{job="acp-relay"} > 0)) > 0.8
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Redis uses {{ $value | humanizePercentage }} of its maxmemory. Appends fail when it is full.
+
+      - alert: RelayRedisNotPersisting
+        expr: min by (namespace, job) (relay_redis_persistence_ok{job="acp-relay"}) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: Redis cannot write to its disk.
+
+      - alert: RelayRedisMayEvict
+        expr: max by (namespace, job) (relay_redis_eviction_enabled{job="acp-relay"}) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Redis drops sessions when it is full, because its policy is not noeviction.
+
+      # Writers retry, so the short burst of a failover is no alarm: failures must go on for 3 minutes.
+      - alert: RelayAppendsFailing
+        expr: >-
+          sum by (namespace, job) (rate(relay_append_failures_total{job="acp-relay"}[2m]))
+          / sum by (namespace, job) (rate(relay_append_failures_total{job="acp-relay"}[2m])
+          + rate(relay_appends_total{job="acp-relay"}[2m])) > 0.01
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of appends over HTTP fail."
+
+      - alert: RelayDeliverySlow
+        expr: >-
+          histogram_quantile(0.99, sum by (namespace, job, le)
+          (rate(relay_delivery_delay_seconds_bucket{job="acp-relay"}[2m]))) > 0.5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: One live frame in a hundred takes {{ $value | humanizeDuration }} or more to be sent.
+
+      - alert: RelayReadersReset
+        expr: sum by (namespace, job) (increase(relay_resets_total{job="acp-relay"}[10m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Readers were told to start over. Redis may have lost frames.
+
+      - alert: RelayStreamsRefused
+        expr: sum by (namespace, job) (rate(relay_refusals_total{job="acp-relay", cause="stream_limit"}[2m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Readers are being turned away by a limit on open streams.
+
+      # Every replica counts every turn and sees every pool, hence max and not sum.
+      - alert: RelayWorkersLost
+        expr: max by (namespace, job) (increase(relay_turns_total{job="acp-relay", reason="worker_lost"}[10m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Turns were ended because their writer vanished.
+
+      - alert: RelayPromptsWaiting
+        expr: max by (namespace, job, agent) (max_over_time(relay_oldest_prompt_seconds{job="acp-relay"}[1m])) > 10
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Prompts for {{ $labels.agent }} wait {{ $value | humanizeDuration }} for a worker.
+
+      - alert: RelayPromptsUnserved
+        expr: max by (namespace, job) (increase(relay_turns_total{job="acp-relay", reason="no_worker"}[5m])) > 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: Prompts keep ending in an error because no worker takes them.
+
+      - alert: RelayAgentsCrashing
+        expr: sum by (namespace, job, agent) (increase(relay_worker_agent_crashes_total{job="acp-relay"}[10m])) >= 3
+        labels: {severity: warning}
+        annotations:
+          summary: The agent of {{ $labels.agent }} keeps crashing.

@@ -1,0 +1,76 @@
+{{/* What every pod has. Takes (list $ VALUES), where VALUES are the replicas', a pool's or Redis's. */}}
+{{- define "relay.pod" -}}
+{{- $values := last . }}
+{{- $restricted := dict "runAsNonRoot" true "fsGroupChangePolicy" "OnRootMismatch" "seccompProfile" (dict "type" "RuntimeDefault") -}}
+automountServiceAccountToken: false
+enableServiceLinks: false
+securityContext: {{- mergeOverwrite $restricted ($values.podSecurityContext | default dict) | toYaml | nindent 2 }}
+{{- with (first .).Values.imagePullSecrets }}
+imagePullSecrets: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- range $key := list "serviceAccountName" "priorityClassName" "nodeSelector" "tolerations" "affinity" }}
+{{- with get $values $key }}
+{{ dict $key . | toYaml }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* What every container has. Takes VALUES. */}}
+{{- define "relay.container" -}}
+{{- $restricted := dict "allowPrivilegeEscalation" false "readOnlyRootFilesystem" true "capabilities" (dict "drop" (list "ALL")) -}}
+securityContext: {{- mergeOverwrite $restricted (.securityContext | default dict) | toYaml | nindent 2 }}
+terminationMessagePolicy: FallbackToLogsOnError
+resources: {{- toYaml .resources | nindent 2 }}
+{{- with .envFrom }}
+envFrom: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{/* Takes (list VALUES PORT READINESS_PATH). A busy event loop answers late, so liveness is patient. */}}
+{{- define "relay.probes" -}}
+{{- $values := first . }}
+{{- $alive := dict "path" "/healthz" "port" (index . 1) }}
+{{- range $name, $probe := dict
+  "startupProbe" (dict "httpGet" $alive "periodSeconds" 1 "timeoutSeconds" 3 "failureThreshold" 60)
+  "readinessProbe" (dict "httpGet" (dict "path" (last .) "port" (index . 1)) "periodSeconds" 2 "timeoutSeconds" 5 "failureThreshold" 3)
+  "livenessProbe" (dict "httpGet" $alive "periodSeconds" 10 "timeoutSeconds" 5 "failureThreshold" 6) }}
+{{- $given := get $values $name | default dict }}
+{{- if or $given.exec $given.tcpSocket $given.grpc }}{{ $probe = omit $probe "httpGet" }}{{ end }}
+{{ $name }}: {{- mergeOverwrite (deepCopy $probe) $given | toYaml | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{/* A Deployment's spec up to its containers. Takes (list $ VALUES COMPONENT). */}}
+{{- define "relay.rollout" -}}
+{{- $root := first . }}
+{{- $values := index . 1 }}
+{{- $selector := include "relay.selector" (list $root (last .)) | fromYaml }}
+{{- $labels := dict "app.kubernetes.io/version" $root.Chart.AppVersion "acp-relay/runs-relay" "true" -}}
+selector:
+  matchLabels: {{- toYaml $selector | nindent 4 }}
+# A new pod is ready before an old one starts to drain.
+strategy:
+  rollingUpdate: {maxUnavailable: 0, maxSurge: 25%}
+minReadySeconds: 5
+template:
+  metadata:
+    labels: {{- merge $labels $selector ($values.podLabels | default dict) | toYaml | nindent 6 }}
+    {{- with $values.podAnnotations }}
+    annotations: {{- toYaml . | nindent 6 }}
+    {{- end }}
+  spec:
+    {{- include "relay.pod" (list $root $values) | nindent 4 }}
+    topologySpreadConstraints:
+      {{- with $values.topologySpreadConstraints }}
+      {{- toYaml . | nindent 6 }}
+      {{- else }}
+      {{- range list "kubernetes.io/hostname" "topology.kubernetes.io/zone" }}
+      - topologyKey: {{ . }}
+        maxSkew: 1
+        whenUnsatisfiable: ScheduleAnyway
+        matchLabelKeys: [pod-template-hash]
+        labelSelector:
+          matchLabels: {{- toYaml $selector | nindent 12 }}
+      {{- end }}
+      {{- end }}
+{{- end }}

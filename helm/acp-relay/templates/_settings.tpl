@@ -1,0 +1,86 @@
+{{/* Settings as variables. toJson keeps 1000000 from becoming 1e+06, and $$ is Kubernetes's plain $. */}}
+{{- define "relay.settings" -}}
+{{- range $name, $value := merge (deepCopy .) (dict "host" "0.0.0.0") }}
+{{- $text := kindIs "string" $value | ternary $value (toJson $value) }}
+{{- if kindIs "slice" $value }}{{ $text = join " " $value }}{{ end }}
+- name: RELAY_{{ $name | upper | replace "-" "_" }}
+  value: {{ $text | replace "$" "$$" | quote }}
+{{- end }}
+- name: RELAY_METRICS_LISTEN_PORT
+  value: "9750"
+{{- end }}
+
+{{/* The Secret that holds the JWT secret, or nothing if tokens are checked in another way. */}}
+{{- define "relay.jwtSecret" -}}
+{{- with .Values.auth }}
+{{- if .jwtSecret.existingSecret }}{{ .jwtSecret.existingSecret }}
+{{- else if not (or .jwksUrl .accessKeys.existingSecret .anonymous) }}{{ include "relay.name" $ }}-jwt
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* The Secret that holds Redis's password, or nothing for an outside Redis that has none. */}}
+{{- define "relay.redisSecret" -}}
+{{- with .Values.redis }}
+{{- if .password.existingSecret }}{{ .password.existingSecret }}
+{{- else if not .url }}{{ include "relay.name" $ }}-redis
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* Passwords are variables, not files, because a worker keeps RELAY_* variables from its agents. */}}
+{{- define "relay.redisEnv" -}}
+{{- $redis := .Values.redis }}
+{{- $url := $redis.url | default (printf "redis://%s-redis:6379" (include "relay.name" .)) }}
+{{- $query := list }}
+{{- if $redis.ca.existingSecret }}
+{{- $query = append $query "ssl_ca_certs=/etc/relay/redis-ca.crt" }}
+{{- end }}
+{{- if $redis.clientCertificate.existingSecret }}
+{{- $query = append $query "ssl_certfile=/etc/relay/redis.crt&ssl_keyfile=/etc/relay/redis.key" }}
+{{- end }}
+{{- if $query }}
+{{- $url = print $url (contains "?" $url | ternary "&" "?") (join "&" $query) }}
+{{- end }}
+- name: RELAY_REDIS
+  value: {{ $url | quote }}
+{{- with include "relay.redisSecret" . }}
+- name: RELAY_REDIS_PASSWORD
+  valueFrom:
+    secretKeyRef: {name: {{ quote . }}, key: {{ quote $redis.password.key }}}
+{{- end }}
+{{- with $redis.sentinelPassword.existingSecret }}
+- name: RELAY_SENTINEL_PASSWORD
+  valueFrom:
+    secretKeyRef: {name: {{ quote . }}, key: {{ quote $redis.sentinelPassword.key }}}
+{{- end }}
+{{- end }}
+
+{{/* Sources of the volume at /etc/relay. */}}
+{{- define "relay.redisFiles" -}}
+{{- with .Values.redis.ca.existingSecret }}
+- secret:
+    name: {{ quote . }}
+    items: [{key: {{ quote $.Values.redis.ca.key }}, path: redis-ca.crt}]
+{{- end }}
+{{- with .Values.redis.clientCertificate.existingSecret }}
+- secret:
+    name: {{ quote . }}
+    items: [{key: tls.crt, path: redis.crt}, {key: tls.key, path: redis.key}]
+{{- end }}
+{{- end }}
+
+{{- define "relay.jwtFile" -}}
+{{- with include "relay.jwtSecret" . }}
+- secret:
+    name: {{ quote . }}
+    items: [{key: {{ quote $.Values.auth.jwtSecret.key }}, path: jwt-secret}]
+{{- end }}
+{{- end }}
+
+{{/* A Kubernetes quantity, such as 1.5Gi, in bytes. */}}
+{{- define "relay.bytes" -}}
+{{- $text := kindIs "string" . | ternary . (toJson .) }}
+{{- $units := dict "" 1 "k" 1e3 "M" 1e6 "G" 1e9 "T" 1e12 "Ki" 1024 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 }}
+{{- mulf (regexFind "^[0-9.]+" $text) (get $units (regexFind "[A-Za-z]*$" $text)) | int64 }}
+{{- end }}

@@ -1,0 +1,57 @@
+{{- $settings := .Values.settings -}}
+apiVersion: apps/v1
+kind: Deployment
+{{ include "relay.metadata" (dict "root" $) }}
+spec:
+  {{- if not .Values.autoscaling.enabled }}
+  replicas: {{ .Values.replicas }}
+  {{- end }}
+  {{- include "relay.rollout" (list $ .Values "replica") | nindent 2 }}
+      # After its drain, a replica gives the last requests 5 s.
+      terminationGracePeriodSeconds: {{ addf (get $settings "drain-delay") (get $settings "drain-seconds") 10 | ceil | int }}
+      containers:
+        - name: relay
+          {{- include "relay.image" (list $ .Values.image) | nindent 10 }}
+          command: [relay, serve]
+          ports:
+            - {name: http, containerPort: 8750}
+            - {name: metrics, containerPort: 9750}
+          env:
+            - name: RELAY_LISTEN_PORT
+              value: "8750"
+            {{- include "relay.settings" $settings | trim | nindent 12 }}
+            {{- include "relay.redisEnv" $ | trim | nindent 12 }}
+            {{- if include "relay.jwtSecret" $ }}
+            - {name: RELAY_JWT_SECRET_FILE, value: /etc/relay/jwt-secret}
+            {{- end }}
+            {{- with .Values.auth.jwksUrl }}
+            - {name: RELAY_JWKS_URL, value: {{ quote . }}}
+            {{- end }}
+            {{- if .Values.auth.accessKeys.existingSecret }}
+            - {name: RELAY_ACCESS_KEYS, value: /etc/relay/access-keys.json}
+            {{- end }}
+            {{- if .Values.auth.anonymous }}
+            - {name: RELAY_ALLOW_ANONYMOUS, value: "true"}
+            {{- end }}
+            {{- with .Values.env }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          {{- include "relay.container" .Values | nindent 10 }}
+          {{- include "relay.probes" (list .Values "http" "/readyz") | trim | nindent 10 }}
+          volumeMounts:
+            - {name: relay-secrets, mountPath: /etc/relay, readOnly: true}
+            {{- with .Values.volumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+      volumes:
+        - name: relay-secrets
+          projected:
+            {{- $files := print (include "relay.jwtFile" $) (include "relay.redisFiles" $) | fromYamlArray }}
+            {{- with .Values.auth.accessKeys.existingSecret }}
+            {{- $item := dict "key" $.Values.auth.accessKeys.key "path" "access-keys.json" }}
+            {{- $files = append $files (dict "secret" (dict "name" . "items" (list $item))) }}
+            {{- end }}
+            sources: {{- toYaml $files | nindent 14 }}
+        {{- with .Values.volumes }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}

@@ -1,0 +1,70 @@
+{{- $names := list }}
+{{- range $given := .Values.workers }}
+{{- if has .name $names }}{{ fail (printf "workers: two pools are named %s" .name) }}{{ end }}
+{{- $names = append $names .name }}
+{{- $usual := dict
+  "replicas" 1
+  "podSecurityContext" $.Values.podSecurityContext
+  "resources" (dict "requests" (dict "cpu" "250m" "memory" "512Mi") "limits" (dict "memory" "4Gi")) }}
+{{- $pool := deepCopy $given }}
+{{- range $key, $value := $usual }}
+{{- if not (hasKey $pool $key) }}{{ $_ := set $pool $key $value }}{{ end }}
+{{- end }}
+{{- $settings := mergeOverwrite (dict "worker-drain-seconds" 300 "work-dir" "/work") (deepCopy $.Values.settings) (.settings | default dict) }}
+{{- $component := print "worker-" .name }}
+{{- if gt (len (print (include "relay.name" $) "-" $component)) 63 }}
+{{- fail (printf "workers: %s makes a name of over 63 characters; shorten it or set fullnameOverride" .name) }}
+{{- end }}
+---
+apiVersion: apps/v1
+kind: Deployment
+{{ include "relay.metadata" (dict "root" $ "suffix" $component) }}
+spec:
+  replicas: {{ $pool.replicas }}
+  {{- include "relay.rollout" (list $ $pool $component) | nindent 2 }}
+      # After its drain, a worker still has to end the turns that are left and stop their agents.
+      terminationGracePeriodSeconds: {{ addf (get $settings "worker-drain-seconds") 30 | ceil | int }}
+      # This makes the pause container process 1, which reaps what agents leave behind.
+      shareProcessNamespace: true
+      containers:
+        - name: worker
+          {{- include "relay.image" (list $ .image) | nindent 10 }}
+          command: [relay, worker, --agent, {{ quote .name }}, --]
+          args: {{- toYaml .command | nindent 12 }}
+          workingDir: /work
+          ports:
+            - {name: metrics, containerPort: 9750}
+          env:
+            {{- include "relay.settings" $settings | trim | nindent 12 }}
+            {{- include "relay.redisEnv" $ | trim | nindent 12 }}
+            {{- $env := .env | default list }}
+            {{- $set := list }}
+            {{- range $env }}{{ $set = append $set .name }}{{ end }}
+            {{- if not (has "HOME" $set) }}
+            {{- $env = prepend $env (dict "name" "HOME" "value" "/home/agent") }}
+            {{- end }}
+            {{- toYaml $env | nindent 12 }}
+          {{- include "relay.container" $pool | nindent 10 }}
+          {{- include "relay.probes" (list $pool "metrics" "/healthz") | trim | nindent 10 }}
+          {{- /* An agent can write to these three, which are empty unless the pool mounts its own. */}}
+          {{- $scratch := dict "/work" "relay-work" "/home/agent" "relay-home" "/tmp" "relay-tmp" }}
+          {{- range .volumeMounts }}{{ $_ := unset $scratch (clean .mountPath) }}{{ end }}
+          volumeMounts:
+            - {name: relay-secrets, mountPath: /etc/relay, readOnly: true}
+            {{- range $path, $name := $scratch }}
+            - {name: {{ $name }}, mountPath: {{ $path }}}
+            {{- end }}
+            {{- with .volumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+      volumes:
+        - name: relay-secrets
+          projected:
+            sources: {{- include "relay.redisFiles" $ | fromYamlArray | toYaml | nindent 14 }}
+        {{- range $scratch }}
+        - {name: {{ . }}, emptyDir: {}}
+        {{- end }}
+        {{- with .volumes }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+{{- end }}

@@ -1,0 +1,157 @@
+# docs/deploying.md explains these values. values.schema.json refuses any other.
+
+fullnameOverride: ""
+
+# No image is published. Build deploy/Dockerfile, push it, and name it here.
+image:
+  repository: acp-relay
+  # Without a tag, the chart's version. To pin a digest, write 0.1.0@sha256:….
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+replicas: 2
+
+# Any setting of docs/settings.md, by its flag without the dashes, such as `retention: 86400` or
+# `cors-origin: [https://app.example.com]`. Workers get these too. Secrets go under auth and redis.
+settings:
+  log-format: json
+  # Long enough for a pod's removal to reach every proxy. The grace period follows these two.
+  drain-delay: 5
+  drain-seconds: 10
+
+# With none of these, the chart generates a JWT secret and keeps it across upgrades.
+auth:
+  # HS256 secrets of 32 bytes or more, one a line.
+  jwtSecret: {existingSecret: "", key: jwt-secret}
+  jwksUrl: ""
+  # The JSON list of DataWorks access keys.
+  accessKeys: {existingSecret: "", key: access-keys.json}
+  # Lets whoever reaches the Service read, write and delete every session.
+  anonymous: false
+
+redis:
+  # An outside Redis, Sentinel or Cluster, without its password. With no URL, the chart runs one Redis.
+  url: ""
+  # The bundled Redis gets a generated password unless you name one.
+  password: {existingSecret: "", key: redis-password}
+  sentinelPassword: {existingSecret: "", key: sentinel-password}
+  # For a rediss URL: the authority that signed the server's certificate, if it is a private one,
+  # and a kubernetes.io/tls Secret, if the server asks for a client certificate.
+  ca: {existingSecret: "", key: ca.crt}
+  clientCertificate: {existingSecret: ""}
+  bundled:
+    image:
+      repository: redis
+      tag: "8.2"
+      pullPolicy: IfNotPresent
+    # maxmemory is two thirds of the memory limit. The rest is for buffers and for rewriting the file.
+    resources:
+      requests: {cpu: 100m, memory: 1Gi}
+      limits: {memory: 1Gi}
+    # Kubernetes does not let an upgrade change these two.
+    storage: 8Gi
+    storageClass: ""
+    # everysec is faster on a slow disk, and can lose the last seconds when the node fails.
+    appendfsync: always
+    podSecurityContext: {runAsUser: 999, runAsGroup: 999, fsGroup: 999}
+    podAnnotations: {}
+    podLabels: {}
+    priorityClassName: ""
+    nodeSelector: {}
+    tolerations: []
+    affinity: {}
+
+# Pools of `relay worker`. A pool needs a name, an image that holds both relay and the agent, and the
+# agent's command. It also takes replicas, settings, and every key from `resources` to
+# `topologySpreadConstraints` below.
+workers: []
+#  - name: coder
+#    image: {repository: registry.example.com/coder, tag: "1.0"}
+#    command: [my-agent, --acp]
+#    settings: {max-turns: 4, worker-drain-seconds: 600}
+#    envFrom: [{secretRef: {name: model-keys}}]
+
+# The replicas' pods. A replica is one process, so it uses one core at most.
+resources:
+  requests: {cpu: 250m, memory: 256Mi}
+  limits: {memory: 1Gi}
+env: []
+envFrom: []
+volumes: []
+volumeMounts: []
+# These are merged over the chart's own, which meet the `restricted` Pod Security level and fit the drain.
+podSecurityContext: {runAsUser: 10001, runAsGroup: 10001, fsGroup: 10001}
+securityContext: {}
+startupProbe: {}
+readinessProbe: {}
+livenessProbe: {}
+serviceAccountName: ""
+podAnnotations: {}
+podLabels: {}
+priorityClassName: ""
+nodeSelector: {}
+tolerations: []
+affinity: {}
+# Without any, pods are spread over nodes and zones where that is possible.
+topologySpreadConstraints: []
+
+service:
+  type: ClusterIP
+  port: 8750
+  annotations: {}
+
+ingress:
+  enabled: false
+  className: ""
+  host: ""
+  # A kubernetes.io/tls Secret for that host.
+  tlsSecret: ""
+  # Merged over the chart's own, which set timeouts, buffering and the body limit for ingress-nginx.
+  annotations: {}
+
+httpRoute:
+  enabled: false
+  parentRefs: []
+  hostnames: []
+  annotations: {}
+
+autoscaling:
+  enabled: false
+  minReplicas: 2
+  maxReplicas: 10
+  # Targets for each replica; 0 turns one off. CPU is a percentage of the request.
+  cpu: 200
+  # This needs an adapter that serves relay_open_streams as a custom metric.
+  openStreams: 0
+
+# For the replicas, and for each worker pool.
+podDisruptionBudget:
+  enabled: false
+  maxUnavailable: 1
+
+# Limits incoming traffic. Each list holds NetworkPolicy peers.
+networkPolicy:
+  enabled: false
+  # Who may call the relay, and who may scrape metrics. An empty list admits everyone.
+  httpFrom: []
+  metricsFrom: []
+  # Who may reach the bundled Redis besides replicas and workers, such as your own Publishers.
+  redisFrom: []
+
+# These two need the Prometheus Operator. Add the labels by which your Prometheus selects them.
+serviceMonitor:
+  enabled: false
+  interval: 15s
+  labels: {}
+prometheusRule:
+  enabled: false
+  labels: {}
+  # Where you serve docs/operating.md. Each alert links to its entry there.
+  runbookUrl: ""
+
+# A ConfigMap for Grafana's dashboard sidecar.
+dashboard:
+  enabled: false
+  labels: {grafana_dashboard: "1"}
+  annotations: {}

@@ -1,0 +1,148 @@
+"""Writes the Grafana dashboard that the chart and Compose share. After a change: python helm/dashboard.py"""
+
+import re
+import string
+from pathlib import Path
+
+from grafana_foundation_sdk.builders import dashboard, prometheus, stat, timeseries
+from grafana_foundation_sdk.builders.common import ReduceDataOptions, VizLegendOptions, VizTooltipOptions
+from grafana_foundation_sdk.cog.encoder import JSONEncoder
+from grafana_foundation_sdk.models import common
+from grafana_foundation_sdk.models import dashboard as models
+
+TARGET = Path(__file__).parent / "acp-relay/files/dashboard.json"
+SOURCE = models.DataSourceRef(type_val="prometheus", uid="${datasource}")
+
+
+def rate(counter, by=""):
+    return f"sum by ({by}) (rate({counter}[$__rate_interval]))"
+
+
+def quantiles(histogram):
+    return {
+        f"p{share}": f"histogram_quantile({share / 100}, {rate(histogram + '_bucket', 'le')})"
+        for share in (50, 99)
+    }
+
+
+def query(legend, expression, letter):
+    scoped = re.sub(r"\b(relay|process)_\w+", r'\g<0>{namespace=~"$namespace", job=~"$job"}', expression)
+    return prometheus.Dataquery().expr(scoped.replace("by () ", "")).legend_format(legend).ref_id(letter)
+
+
+def figure(title, unit, expression, *steps):
+    """`steps` are a colour, then each value from which another colour holds, with that colour."""
+    first, *rest = steps or ["text"]
+    levels = [models.Threshold(value, colour) for value, colour in [(None, first), *rest]]
+    thresholds = dashboard.ThresholdsConfig().mode(models.ThresholdsMode.ABSOLUTE).steps(levels)
+    panel = stat.Panel().title(title).unit(unit).datasource(SOURCE).thresholds(thresholds)
+    panel.reduce_options(ReduceDataOptions().calcs(["lastNotNull"]))
+    return panel.with_target(query(title, expression, "A").instant()).span(4).height(4)
+
+
+def graph(title, about, unit, lines):
+    panel = timeseries.Panel().title(title).description(about).unit(unit).datasource(SOURCE).min(0)
+    panel.legend(VizLegendOptions().show_legend(True).placement(common.LegendPlacement.BOTTOM))
+    panel.tooltip(VizTooltipOptions().mode(common.TooltipDisplayMode.MULTI).sort(common.SortOrder.DESCENDING))
+    for letter, (legend, expression) in zip(string.ascii_uppercase, lines.items(), strict=False):
+        panel.with_target(query(legend, expression, letter))
+    return panel.span(8).height(8)
+
+
+# fmt: off
+def rows():
+    """Every replica sees the same Redis, turns and pools, so those take max where the rest take sum."""
+    yield "Now", [
+        figure("Replicas", "none", "count(relay_open_streams)"),
+        figure("Open streams", "short", "sum(relay_open_streams)"),
+        figure("Frames out", "ops", rate("relay_frames_out_total")),
+        figure("Redis answers", "bool_yes_no", "min(relay_redis_up)", "red", (1, "green")),
+        figure("Redis persists", "bool_yes_no", "min(relay_redis_persistence_ok)", "red", (1, "green")),
+        figure("Redis may evict", "bool_yes_no", "max(relay_redis_eviction_enabled)", "green", (1, "red")),
+    ]
+    yield "Streams", [
+        graph("Open streams", "For each replica.", "short", {"{{instance}}": "relay_open_streams"}),
+        graph("Delivery delay", "From an append to the live readers' sockets.", "s",
+              quantiles("relay_delivery_delay_seconds")),
+        graph("Resumes and losses", "A gap or a reset tells a reader that frames are gone.", "ops", {
+            "resumes": rate("relay_resumes_total"),
+            "gaps": rate("relay_gaps_total"),
+            "resets": rate("relay_resets_total"),
+            "slow readers": rate("relay_slow_readers_total"),
+        }),
+        graph("Frames", "Writers that go straight to Redis are not counted in.", "ops",
+              {"in": rate("relay_frames_in_total"), "out": rate("relay_frames_out_total")}),
+        graph("Bytes", "Writers that go straight to Redis are not counted in.", "Bps",
+              {"in": rate("relay_in_bytes_total"), "out": rate("relay_out_bytes_total")}),
+        graph("Ended streams", "By reason.", "ops",
+              {"{{reason}}": rate("relay_stream_ends_total", "reason") + " > 0"}),
+    ]
+    yield "Turns and workers", [
+        graph("Ended turns", "By stop reason, whoever wrote them.", "ops",
+              {"{{reason}}": "max by (reason) (rate(relay_turns_total[$__rate_interval])) > 0"}),
+        graph("Waiting prompts", "The pool * stands for all names that no worker serves.", "short",
+              {"{{agent}}": "max by (agent) (relay_waiting_prompts)"}),
+        graph("Wait for a worker", "The age of the oldest prompt that still waits.", "s",
+              {"{{agent}}": "max by (agent) (relay_oldest_prompt_seconds)"}),
+        graph("Workers", "Those that take prompts, in each pool.", "short",
+              {"{{agent}}": "max by (agent) (relay_workers)"}),
+        graph("Running turns", "Prompts wait once a pool is at its limit.", "short", {
+            "{{agent}}": "sum by (agent) (relay_worker_running_turns)",
+            "{{agent}} limit": "sum by (agent) (relay_worker_max_turns)",
+        }),
+        graph("Time to take a prompt", "From a prompt to the start of its turn.", "s",
+              quantiles("relay_worker_prompt_wait_seconds")),
+    ]
+    yield "Redis", [
+        graph("Redis memory", "Of the fullest primary. A limit of 0 means none.", "bytes",
+              {"used": "max(relay_redis_memory_used_bytes)", "limit": "max(relay_redis_memory_max_bytes)"}),
+        graph("Redis latency", "As the replicas see it.", "s", quantiles("relay_redis_call_seconds")),
+        graph("Failures", "Calls to Redis, and the HTTP appends among them.", "ops",
+              {"calls": rate("relay_redis_errors_total"), "appends": rate("relay_append_failures_total")}),
+    ]
+    yield "Processes", [
+        graph("Refusals", "By cause.", "reqps",
+              {"{{cause}}": rate("relay_refusals_total", "cause") + " > 0"}),
+        graph("Event-loop lag", "It grows when a replica is short of CPU.", "s",
+              quantiles("relay_event_loop_lag_seconds")),
+        graph("Versions", "Replicas that run each release.", "short",
+              {"{{version}}": "count by (version) (relay_build_info)"}),
+        graph("CPU", "Each process can use one core. Agents are not counted.", "percentunit",
+              {"{{instance}}": rate("process_cpu_seconds_total", "instance")}),
+        graph("Memory", "Agents are not counted.", "bytes",
+              {"{{instance}}": "process_resident_memory_bytes"}),
+        graph("Watched sessions", "Those with a reader on the replica.", "short",
+              {"{{instance}}": "relay_watched_sessions"}),
+    ]
+
+
+# fmt: on
+
+
+def choice(label, among):
+    variable = dashboard.QueryVariable(label).label(label.title()).datasource(SOURCE)
+    variable.query(f"label_values({among}, {label})").refresh(models.VariableRefresh.ON_TIME_RANGE_CHANGED)
+    return variable
+
+
+def render():
+    board = dashboard.Dashboard("ACP relay").uid("acp-relay").tags(["acp-relay"])
+    board.refresh("30s").time("now-1h", "now").tooltip(models.DashboardCursorSync.CROSSHAIR)
+    board.with_variable(dashboard.DatasourceVariable("datasource").label("Prometheus").type("prometheus"))
+    # Outside Kubernetes there is no namespace, which .* matches too. A job is always one relay's.
+    board.with_variable(choice("namespace", "relay_build_info").include_all(True).all_value(".*"))
+    board.with_variable(choice("job", 'relay_build_info{namespace=~"$namespace"}'))
+    for title, panels in rows():
+        board.with_row(dashboard.Row(title))
+        for panel in panels:
+            board.with_panel(panel)
+    built = board.build()
+    for number, panel in enumerate(built.panels, 1):
+        panel.id_val = number
+    for variable in built.templating.list_val:
+        variable.id_val = variable.name
+    return JSONEncoder(sort_keys=True, indent=1).encode(built) + "\n"
+
+
+if __name__ == "__main__":
+    TARGET.write_text(render())

@@ -1,0 +1,39 @@
+# An outside Redis over TLS, tokens from your identity provider, an Ingress and monitoring.
+# Nothing is generated, so `helm template` gives the same output every time.
+image:
+  repository: registry.example.com/acp-relay
+auth:
+  jwksUrl: https://id.example.com/.well-known/jwks.json
+settings:
+  jwt-issuer: https://id.example.com/
+  jwt-audience: acp-relay
+  cors-origin: [https://app.example.com]
+  retention: 2592000
+redis:
+  url: rediss://relay@redis.example.com:6380
+  password: {existingSecret: redis-credentials}
+  ca: {existingSecret: redis-ca}
+ingress:
+  enabled: true
+  className: nginx
+  host: relay.example.com
+  tlsSecret: relay-tls
+autoscaling:
+  enabled: true
+podDisruptionBudget:
+  enabled: true
+networkPolicy:
+  enabled: true
+  httpFrom:
+    - namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: ingress-nginx}}
+  metricsFrom:
+    - namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: monitoring}}
+serviceMonitor:
+  enabled: true
+  labels: {release: kube-prometheus-stack}
+prometheusRule:
+  enabled: true
+  labels: {release: kube-prometheus-stack}
+  runbookUrl: https://wiki.example.com/acp-relay/operating
+dashboard:
+  enabled: true

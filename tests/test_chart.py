@@ -1,0 +1,232 @@
+"""The Helm chart: what it renders, what it refuses, and what a real API server makes of it."""
+
+import json
+import runpy
+import tomllib
+
+import pytest
+import yaml
+
+from relay.settings import Settings
+from tests.harness.kubernetes import CHART, EXAMPLES, Cluster, render, run, template
+from tests.harness.processes import Stack
+from tests.harness.tools import ROOT
+from tests.harness.waiting import wait_until
+
+EACH_EXAMPLE = pytest.mark.parametrize("example", sorted(EXAMPLES.glob("*.yaml")), ids=lambda path: path.stem)
+POOL = {"name": "coder", "image": {"repository": "coder"}, "command": ["agent"]}
+
+
+def pod_of(workload):
+    return workload["spec"]["template"]["spec"]
+
+
+def env_of(workload):
+    return {each["name"]: each.get("value") for each in pod_of(workload)["containers"][0]["env"]}
+
+
+def fields(**properties):
+    return {"type": "object", "properties": properties}
+
+
+def list_of(**properties):
+    return {"type": "array", "items": fields(**properties)}
+
+
+TEXT, NUMBER = {"type": "string"}, {"type": "integer"}
+LABELS = {"type": "object", "additionalProperties": TEXT}
+# Not the upstream definitions, but the part of each that the chart uses.
+CUSTOM_KINDS = {
+    ("gateway.networking.k8s.io", "HTTPRoute"): fields(
+        parentRefs=list_of(name=TEXT, namespace=TEXT, sectionName=TEXT),
+        hostnames={"type": "array", "items": TEXT},
+        rules=list_of(backendRefs=list_of(name=TEXT, port=NUMBER), timeouts=fields(request=TEXT)),
+    ),
+    ("monitoring.coreos.com", "ServiceMonitor"): fields(
+        selector=fields(matchLabels=LABELS), endpoints=list_of(port=TEXT, interval=TEXT)
+    ),
+    ("monitoring.coreos.com", "PrometheusRule"): fields(
+        groups=list_of(
+            name=TEXT,
+            rules=list_of(alert=TEXT, expr=TEXT, labels=LABELS, annotations=LABELS, **{"for": TEXT}),
+        )
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Stack() as stack:
+        cluster = Cluster(stack)
+        for (group, kind), spec in CUSTOM_KINDS.items():
+            plural = kind.lower() + "s"
+            schema = {"openAPIV3Schema": fields(spec=spec)}
+            approval = {"api-approved.kubernetes.io": "unapproved, for tests"}
+            definition = {
+                "metadata": {"name": f"{plural}.{group}", "annotations": approval},
+                "spec": {
+                    "group": group,
+                    "scope": "Namespaced",
+                    "names": {"kind": kind, "plural": plural},
+                    "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
+                },
+            }
+            definitions = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
+            cluster.api.post(definitions, json=definition).raise_for_status()
+            wait_until(lambda g=group, p=plural: p in cluster.api.get(f"/apis/{g}/v1").text)
+        yield cluster
+
+
+def dry_run(cluster, *words, **options):
+    namespace = cluster.restricted_namespace()
+    manifests = template("--namespace", namespace, *words, **options).stdout
+    strictly = ("--dry-run=server", "--validate=strict", "--warnings-as-errors")
+    return cluster.run("kubectl", "apply", *strictly, "-f", "-", stdin=manifests, check=False)
+
+
+def test_defaults_pass_a_strict_dry_run_even_under_the_longest_name(cluster):
+    done = dry_run(cluster, release="r" * 53, values={"workers": [POOL]})
+    assert done.returncode == 0, done.stderr
+
+
+@EACH_EXAMPLE
+def test_example_passes_a_strict_dry_run(cluster, example):
+    done = dry_run(cluster, "--values", example)
+    assert done.returncode == 0, done.stderr
+
+
+def test_the_dry_run_does_catch_a_privileged_pod_and_an_unknown_field(cluster):
+    privileged = dry_run(cluster, values={"securityContext": {"allowPrivilegeEscalation": True}})
+    assert privileged.returncode and "violate PodSecurity" in privileged.stderr
+    misspelt = dry_run(cluster, values={"livenessProbe": {"periodSecond": 1}})
+    assert misspelt.returncode and "periodSecond" in misspelt.stderr
+
+
+def test_upgrade_and_rollback_keep_the_secrets_and_leave_redis_alone(cluster, tmp_path):
+    namespace = cluster.restricted_namespace()
+
+    def helm(*words):
+        return cluster.run("helm", *words, "--namespace", namespace).stdout
+
+    def state():
+        apps = f"/apis/apps/v1/namespaces/{namespace}"
+        secrets = f"/api/v1/namespaces/{namespace}/secrets"
+        return {
+            "image": pod_of(cluster.api.get(f"{apps}/deployments/relay").json())["containers"][0]["image"],
+            "redis": cluster.api.get(f"{apps}/statefulsets/relay-redis").json()["metadata"]["generation"],
+            "jwt": cluster.api.get(f"{secrets}/relay-jwt").json()["data"],
+            "password": cluster.api.get(f"{secrets}/relay-redis").json()["data"],
+        }
+
+    helm("install", "relay", CHART)
+    first = state()
+    run("helm", "package", CHART, "--version", "99.0.0", "--app-version", "99.0.0", "-d", tmp_path)
+    helm("upgrade", "relay", tmp_path / "acp-relay-99.0.0.tgz", "--set", "settings.retention=60")
+    assert state() == first | {"image": "acp-relay:99.0.0"}
+    helm("rollback", "relay", "1")
+    assert state() == first
+    helm("uninstall", "relay")
+    helm("install", "relay", CHART)
+    assert state() == first
+
+
+@EACH_EXAMPLE
+def test_with_existing_secrets_the_output_is_always_the_same(example):
+    assert template("--values", example).stdout == template("--values", example).stdout
+
+
+def test_package_image_and_chart_share_one_version():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
+    assert chart["version"] == chart["appVersion"] == version
+    assert pod_of(render()["Deployment/relay"])["containers"][0]["image"] == f"acp-relay:{version}"
+
+
+@pytest.mark.parametrize("script", ["schema.py", "dashboard.py"])
+def test_generated_file_is_up_to_date(script):
+    made = runpy.run_path(str(ROOT / "helm" / script))
+    assert json.loads(made["TARGET"].read_text()) == json.loads(made["render"]()), f"run helm/{script}"
+
+
+def test_settings_reach_the_relay_as_they_were_written(monkeypatch):
+    origins = ["https://a.example", "https://b.example"]
+    given = {"max-frames": 20_000_000, "lease": 0.5, "viewer": False, "cors-origin": origins, "prefix": "no"}
+    for name, value in env_of(render(values={"settings": given})["Deployment/relay"]).items():
+        monkeypatch.setenv(name, value or "")
+    settings = Settings.from_env()
+    assert (settings.max_frames, settings.lease, settings.viewer) == (20_000_000, 0.5, False)
+    assert (list(settings.cors_origin), settings.prefix) == (origins, "no")
+
+
+def test_grace_periods_follow_the_drains():
+    pools = [POOL, POOL | {"name": "quick", "settings": {"worker-drain-seconds": 0}}]
+    objects = render(values={"settings": {"drain-delay": 0, "drain-seconds": 90.5}, "workers": pools})
+    grace = {
+        name: pod_of(objects[f"Deployment/{name}"])["terminationGracePeriodSeconds"]
+        for name in ("relay", "relay-worker-coder", "relay-worker-quick")
+    }
+    usual = Settings().worker_drain_seconds
+    assert grace == {"relay": 101, "relay-worker-coder": usual + 30, "relay-worker-quick": 30}
+
+
+def test_a_pool_keeps_its_settings_to_itself_and_gets_no_jwt_secret():
+    own = {"replicas": 0, "settings": {"retention": 5}, "livenessProbe": {"exec": {"command": ["true"]}}}
+    objects = render(values={"settings": {"retention": 60}, "workers": [POOL | own, POOL | {"name": "b"}]})
+    coder, other = objects["Deployment/relay-worker-coder"], objects["Deployment/relay-worker-b"]
+    assert [env_of(each)["RELAY_RETENTION"] for each in (coder, other)] == ["5", "60"]
+    assert [each["spec"]["replicas"] for each in (coder, other)] == [0, 1]
+    assert "httpGet" not in pod_of(coder)["containers"][0]["livenessProbe"]
+    assert "jwt" not in json.dumps(coder).lower()
+
+
+@pytest.mark.parametrize(
+    ("limit", "maxmemory"), [("1.5Gi", 2**30), ("3G", 2 * 10**9), (3 * 10**9, 2 * 10**9)]
+)
+def test_maxmemory_is_two_thirds_of_the_memory_limit(limit, maxmemory):
+    objects = render(values={"redis": {"bundled": {"resources": {"limits": {"memory": limit}}}}})
+    words = pod_of(objects["StatefulSet/relay-redis"])["containers"][0]["args"]
+    assert words[words.index("--maxmemory") + 1] == str(maxmemory)
+
+
+def test_production_generates_nothing_and_alerts_on_its_own_pods():
+    objects = render("--values", EXAMPLES / "production.yaml", "--namespace", "chat")
+    assert not [name for name in objects if name.startswith(("Secret/", "StatefulSet/"))]
+    assert "replicas" not in objects["Deployment/relay"]["spec"]  # an upgrade must not undo the autoscaler
+    watched = objects["ServiceMonitor/relay"]["spec"]["selector"]["matchLabels"]
+    assert watched.items() <= objects["Service/relay-metrics"]["metadata"]["labels"].items()
+    assert not watched.items() <= objects["Service/relay"]["metadata"]["labels"].items()
+    for rule in objects["PrometheusRule/relay"]["spec"]["groups"][0]["rules"]:
+        assert rule["expr"].count('{job="relay-metrics", namespace="chat"') == rule["expr"].count("{") > 0
+        assert rule["annotations"]["runbook_url"].endswith("#" + rule["alert"].lower())
+    dashboard = objects["ConfigMap/relay-dashboard"]["data"]["acp-relay.json"]
+    assert dashboard == (CHART / "files/dashboard.json").read_text()
+
+
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ({"replicaCount": 3}, "replicaCount"),
+        ({"settings": {"retension": 60}}, "retension"),
+        ({"settings": {"retention": "7d"}}, "retention"),
+        ({"settings": {"max-depth": 2}}, "max-depth"),
+        ({"settings": {"jwt-secret": ["x" * 32]}}, "jwt-secret"),
+        ({"settings": {"min-replicas": 1}}, "min-replicas"),
+        ({"auth": {"anonymous": True, "jwksUrl": "https://id.example"}}, "jwksUrl"),
+        ({"redis": {"url": "redis://:password@host"}}, "url"),
+        ({"redis": {"url": "redis://host", "ca": {"existingSecret": "ca"}}}, "rediss"),
+        ({"redis": {"sentinelPassword": {"existingSecret": "s"}}}, "sentinel"),
+        ({"redis": {"bundled": {"resources": {"limits": {"memory": "1GB"}}}}}, "memory"),
+        ({"ingress": {"enabled": True}}, "host"),
+        ({"httpRoute": {"enabled": True}}, "parentRefs"),
+        ({"autoscaling": {"enabled": True, "cpu": 0}}, "openStreams"),
+        ({"autoscaling": {"enabled": True, "minReplicas": 11}}, "maxReplicas"),
+        ({"prometheusRule": {"enabled": True}}, "serviceMonitor"),
+        ({"workers": [POOL | {"name": "n" * 40}], "fullnameOverride": "r" * 20}, "63 characters"),
+        ({"workers": [POOL, POOL]}, "two pools"),
+        ({"workers": [POOL | {"comand": []}]}, "comand"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_misspelt_or_contradictory_value_is_refused_by_name(values, named):
+    done = template(values=values, check=False)
+    assert done.returncode and named in done.stderr, done.stderr
