@@ -188,7 +188,7 @@ if not repeated then
     return finish('turn_ended')
   end
   if request.exclusive and (turn > 0 or request.exclusive == 'replay') then return finish('turn_running') end
-  if request.answers and select(3, find_pending(request.keys[1])) == nil then return finish('not_pending') end
+  if request.answers and not find_pending(request.keys[1]) then return finish('not_pending') end
   if state.holder and state.holder ~= writer and (from_agent or request.hold) then
     return finish('lease_held', get('name') or state.holder)
   end

@@ -48,9 +48,15 @@ local function find_pending(id)
   local lines, from = get('pending') or '', 1
   for offset, other in string.gmatch(lines, '(%d+) ([^\n]*)\n') do
     local to = from + #offset + #other + 1
-    if other == id then return from, to, offset end
+    if other == id then return from, to end
     from = to + 1
   end
+end
+
+local function drop_pending(id)
+  local from, to = find_pending(id)
+  if from then set('pending', string.sub(state.pending, 1, from - 1) .. string.sub(state.pending, to + 1)) end
+  return from ~= nil
 end
 
 local LARGE_BYTES = 8192
@@ -77,12 +83,11 @@ local function fold(offset, mark, key, announced)
       set(name, nil)
     end
   elseif mark == 'a' then
+    drop_pending(key)
     add_line('pending', digits(offset) .. ' ' .. key, 65536)
   elseif mark == 'r' then
-    local from, to = find_pending(key)
-    if from then
-      set('pending', string.sub(state.pending, 1, from - 1) .. string.sub(state.pending, to + 1))
-      if state.holder and state.holder ~= writer then add_line('replies', digits(offset), 65536) end
+    if drop_pending(key) and state.holder and state.holder ~= writer then
+      add_line('replies', digits(offset), 65536)
     end
   elseif mark == 'c' and turn > 0 and not state.cancel then
     -- Nobody is there to wind down a turn that no worker has taken.
