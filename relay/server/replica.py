@@ -1,6 +1,7 @@
 """What one running relay holds: its connections, feeds and readers, and the tasks that tend them."""
 
 import asyncio
+import contextlib
 import logging
 import time
 
@@ -11,7 +12,7 @@ from relay.server.feeds import Feeds
 from relay.server.metrics import Metrics
 from relay.server.readers import Readers
 from relay.settings import Settings
-from relay.store import Store
+from relay.store import Store, queue
 from relay.store.health import health
 
 logger = logging.getLogger("relay")
@@ -45,7 +46,7 @@ class Replica:
     def start(self) -> None:
         """Also called by the first request, since a mounted app gets no lifespan events."""
         if not self._tasks:
-            jobs = (self.feeds.run_poller(), self.feeds.run_sweeper(), self._watch())
+            jobs = (self.feeds.run_poller(), self.feeds.run_sweeper(), self._watch(), self._survey())
             self._tasks = [asyncio.create_task(job) for job in jobs]
 
     async def drain(self, delay: float, seconds: float) -> None:
@@ -74,6 +75,13 @@ class Replica:
             started = time.monotonic()
             await asyncio.sleep(pause)
             self.metrics.loop_lag.observe(max(0.0, time.monotonic() - started - pause))
+
+    async def _survey(self) -> None:
+        """Besides counting them, this ends overdue prompts that nobody reads."""
+        while True:
+            with contextlib.suppress(RelayError):  # _check_redis tells of the trouble
+                self.metrics.pools = await queue.survey(self.store, self.settings)
+            await asyncio.sleep(2 * _WATCH_SECONDS)
 
     async def _check_redis(self) -> None:
         metrics = self.metrics

@@ -20,7 +20,7 @@ from relay.settings import Settings
 
 logger = logging.getLogger("relay")
 
-_LAST_REQUESTS_SECONDS = 5
+_LAST_REQUESTS_SECONDS = 4
 _KEEP_ALIVE_SECONDS = 75  # longer than a load balancer's own, so that it never reuses a closing connection
 
 
@@ -79,13 +79,23 @@ class Server(uvicorn.Server):
         draining = asyncio.create_task(self.replica.drain(delay, seconds))
         # As a lame duck, uvicorn serves on but closes each connection after its answer.
         self.config.timeout_lame_duck = delay  # type: ignore[assignment]
-        self.config.timeout_graceful_shutdown = math.ceil(seconds) + _LAST_REQUESTS_SECONDS
-        cutting = asyncio.get_running_loop().call_later(
-            delay + seconds + _LAST_REQUESTS_SECONDS - 1, self._cut
-        )
+        last_call = seconds + _LAST_REQUESTS_SECONDS
+        # A request that is cut off may still be waiting for a silent Redis.
+        self.config.timeout_graceful_shutdown = math.ceil(last_call + settings.redis_timeout) + 2
+        cutting = asyncio.get_running_loop().call_later(delay + last_call, self._cut)
         await super().shutdown(sockets)
         draining.cancel()
         cutting.cancel()
+        if self.force_exit:
+            await self._quit()
+
+    async def _quit(self) -> None:
+        """After Ctrl-C in a drain, uvicorn would leave the streams and the app to be torn down."""
+        await self.replica.drain(0, 0)
+        if requests := self.server_state.tasks:
+            await asyncio.wait(requests, timeout=1)
+        self._cut()
+        await self.lifespan.shutdown()
 
     def _cut(self) -> None:
         for connection in list(self.server_state.connections):

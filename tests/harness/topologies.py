@@ -166,7 +166,9 @@ class Single:
             if not node.up:
                 node.start()
         while self._cut_off:
-            self._cut_off.pop().call("CONFIG", "SET", "masteruser", "", "masterauth", self.password or "")
+            node = self._cut_off.pop()
+            node.call("CONFIG", "SET", "masteruser", "", "masterauth", self.password or "")
+            node.call("CONFIG", "REWRITE")  # Sentinel's promotion has saved the wrong password
         wait_until(self._whole, "the set-up to be whole", PATIENCE * 2)
 
     def lasting_keys(self):
