@@ -110,8 +110,9 @@ class Worker:
                     asyncio.create_task(self._run(answer, ticket, turn_id)),
                 )
         if time.monotonic() > self._announced_at + _ANNOUNCE_SECONDS:
-            self._announced_at = time.monotonic()
-            await pools.note_worker(self._store, self._agent)
+            with contextlib.suppress(RelayError):  # a full Redis refuses this, and the queue still works
+                await pools.note_worker(self._store, self._agent)
+                self._announced_at = time.monotonic()
 
     def _has_room(self) -> bool:
         return len(self._turns) < self._settings.max_turns and not self._stopping.is_set()

@@ -2,7 +2,7 @@
 
 import click
 
-from relay.cli import demo, publish, serve, sessions, tail, tap, token
+from relay.cli import demo, publish, serve, sessions, tail, tap, token, worker
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -20,6 +20,7 @@ for command in (
     publish.publish,
     tail.tail,
     tap.tap,
+    worker.worker,
     sessions.sessions,
     sessions.inspect,
     sessions.delete,

@@ -1,15 +1,27 @@
-"""What a worker reads of a session: its turn's prompt and cancel, and the turns before."""
+"""What a worker reads of a session: its turn's prompt and cancel, the turns before, and its context."""
 
 import json
 from collections.abc import AsyncIterator
 from typing import Any
 
+import msgspec
+
 from relay.protocol import turns
 from relay.protocol.entries import Entry
 from relay.protocol.offsets import to_entry_id
-from relay.store import Store
+from relay.store import Store, scripts
 from relay.store.pager import Pager
 from relay.store.writes import refusal
+
+_KEEP_CONTEXT = scripts.load("context", flags="allow-oom")
+
+
+class Context(msgspec.Struct):
+    """Where a stdio agent has the session's conversation."""
+
+    agent_session: str
+    turns: list[int]
+    """The last turns whose prompts it was given."""
 
 
 async def prompt_of(store: Store, session: str, turn: int) -> dict[str, Any]:
@@ -24,10 +36,16 @@ async def cancel_of(store: Store, session: str, turn: int) -> dict[str, Any] | N
     return await _last(store, session, turns.CANCEL, turn, b"+")
 
 
-async def turn_before(store: Store, session: str, turn: int) -> int:
-    """The id of the turn before this one, or 0."""
-    _, end = await store.log.last_turns(session, None, turn)
-    return abs(await store.log.turn_at(session, end)) if end else 0
+async def context_of(store: Store, session: str) -> Context | None:
+    keys = store.keys.session(session)
+    [text] = await store.connections.call("read", keys.slot, ("HGET", keys.state, "context"))
+    return msgspec.json.decode(text, type=Context) if text else None
+
+
+async def keep_context(store: Store, session: str, context: Context) -> None:
+    keys = store.keys.session(session)
+    command = ("EVALSHA", _KEEP_CONTEXT, 1, keys.state, msgspec.json.encode(context))
+    await store.connections.call("read", keys.slot, command)
 
 
 async def entries_before(store: Store, session: str, turn: int, count: int) -> AsyncIterator[list[Entry]]:

@@ -2,11 +2,14 @@
 
 import asyncio
 import contextlib
+import sys
 import uuid
+from pathlib import Path
 
 import httpx
 
 from relay import Worker
+from tests.harness.processes import RELAY, flags
 from tests.harness.streams import frames_of, parse, texts_of
 from tests.harness.waiting import PATIENCE, eventually
 
@@ -104,3 +107,23 @@ async def working(redis, pool, answer, **settings):
     finally:
         worker.stop()
         await asyncio.wait_for(worker.serving, PATIENCE)
+
+
+ACP_AGENT = [sys.executable, "-I", str(Path(__file__).with_name("acp_agent.py"))]
+
+
+def start_worker(stack, redis, pool, command=ACP_AGENT, env=None, **settings):
+    """`relay worker`, with a home and a work folder that start empty."""
+    disk = stack.folder()
+    words = flags(
+        agent=pool, redis=redis.url, **{"work_dir": disk / "work", "worker_drain_seconds": 0, **settings}
+    )
+    worker = stack.process([*RELAY, "worker", *words, "--", *command], env={"HOME": str(disk), **(env or {})})
+
+    @stack.callback
+    def stop():
+        worker.stop()
+        assert "Traceback" not in worker.output(), worker.output()
+
+    worker.wait_for(lambda: "Taking prompts" in worker.output(), "the worker to start")
+    return worker

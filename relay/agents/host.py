@@ -1,0 +1,193 @@
+"""`relay worker`: a `Worker` whose turns are run by a stdio agent, with one process for each session."""
+
+import asyncio
+import contextlib
+import dataclasses
+import hashlib
+import logging
+import os
+import re
+import shutil
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from relay.agents.hosted import AgentFailure, HostedAgent
+from relay.agents.prompted import HISTORY_CHARS, HISTORY_TURNS, PromptedTurn
+from relay.agents.stdio import AgentProcess
+from relay.agents.turn import failure
+from relay.agents.worker import Worker
+from relay.protocol import hosting
+from relay.protocol.errors import RelayError
+from relay.settings import Settings, data_folder, read_file
+from relay.store import conversations
+from relay.store.conversations import Context
+
+logger = logging.getLogger("relay.worker")
+
+_START_SECONDS = 120.0
+_PROMPTS_TO_RECOGNISE = 3
+
+
+class _Seat:
+    """A session's place among `max_agents`, and the task that ends its process."""
+
+    def __init__(self, process: AgentProcess, agent: HostedAgent) -> None:
+        self.process, self.agent = process, agent
+        self.context: Context | None = None
+        self.idle_since: float | None = None
+        self.leave = asyncio.Event()
+        self.idling: asyncio.TimerHandle | None = None
+        self.keeping: asyncio.Task[None]
+
+
+class Host:
+    def __init__(self, agent: str, command: Sequence[str], settings: Settings) -> None:
+        """Raises ValueError for a command, a folder or MCP servers that cannot work."""
+        self._command, self._servers = _anchor(command), _mcp_servers(settings)
+        self._root = Path(settings.work_dir or data_folder(settings) / "work").expanduser().absolute()
+        try:
+            self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise ValueError(f"--work-dir: cannot make {self._root}: {error.strerror}") from None
+        self._settings = dataclasses.replace(settings, max_turns=min(settings.max_turns, settings.max_agents))
+        chosen = dataclasses.asdict(self._settings)
+        del chosen["url"]
+        self._worker = Worker(agent, **chosen)
+        self._seats: dict[str, _Seat] = {}
+        self._room = asyncio.Semaphore(settings.max_agents)
+        metrics = self._worker._metrics
+        metrics.gauge("agents", "Agent processes that are running.").set_function(lambda: len(self._seats))
+        self._crashes = metrics.counter("agent_crashes", "Turns whose agent exited or could not start.")
+
+    async def run(self) -> None:
+        """Until SIGTERM or SIGINT, and the drain after it."""
+        try:
+            await self._worker._serve_until_signal(self._answer)
+        finally:
+            await asyncio.gather(*map(self._vacate, list(self._seats)))
+
+    async def _answer(self, turn: PromptedTurn) -> None:
+        session = turn.session_id
+        if seat := self._seats.get(session):
+            seat.idle_since = None
+            if seat.idling:
+                seat.idling.cancel()
+        try:
+            preparing = asyncio.create_task(self._prepare(turn))
+            cancelled = asyncio.create_task(turn.cancelled.wait())
+            try:
+                await asyncio.wait([preparing, cancelled], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                preparing.cancel()
+                cancelled.cancel()
+                await asyncio.wait([preparing])
+            if preparing.cancelled():
+                return await self._vacate(session)
+            seat, preface = preparing.result()
+            await seat.agent.prompt(turn, preface)
+        except BaseException as error:
+            # Whatever the agent is in the middle of, nobody is listening any more.
+            await self._vacate(session)
+            if not isinstance(error, AgentFailure):
+                raise
+            self._crashes.inc()
+            logger.error("The agent failed: %s", error, extra={"facts": {"session": session}})
+            await turn._finish(failure("agent_error", "The agent stopped before the turn ended."))
+        else:
+            seat.idle_since = time.monotonic()
+            seat.idling = asyncio.get_running_loop().call_later(self._settings.idle_timeout, seat.leave.set)
+
+    async def _prepare(self, turn: PromptedTurn) -> tuple[_Seat, list[dict[str, str]]]:
+        """An agent that is ready for the prompt, and what it must be told first."""
+        session, context = turn.session_id, await turn._patiently(conversations.context_of)
+        seat, preface = self._seats.get(session), []
+        # If the context is another, the session has been with another worker meanwhile.
+        if seat is None or seat.leave.is_set() or seat.context != context:
+            try:
+                async with asyncio.timeout(_START_SECONDS):
+                    seat = await self._start(session)
+                    loaded = context is not None and await self._load(seat, turn, context)
+                    if not loaded:
+                        seat = await self._start(session) if seat.agent.reading.done() else seat
+                        await seat.agent.new(self._folder(session), self._servers)
+            except TimeoutError:
+                raise AgentFailure(f"it took over {_START_SECONDS:g} s to start") from None
+            if not loaded:
+                context, preface = None, await self._recount(turn)
+        given = [*(context.turns if context else []), turn.id][-_PROMPTS_TO_RECOGNISE:]
+        seat.context = Context(seat.agent.id, given)
+        await turn._patiently(conversations.keep_context, seat.context)
+        return seat, preface
+
+    async def _load(self, seat: _Seat, turn: PromptedTurn, context: Context) -> bool:
+        session = turn.session_id
+        replayed = await seat.agent.load(context.agent_session, self._folder(session), self._servers)
+        with contextlib.suppress(RelayError):  # those turns may be trimmed
+            prompts = [await turn._patiently(conversations.prompt_of, each) for each in context.turns]
+            return hosting.replay_holds(replayed, [params.get("prompt") for params in prompts])
+        return False
+
+    async def _recount(self, turn: PromptedTurn) -> list[dict[str, str]]:
+        if not (messages := await turn._recall(HISTORY_TURNS, HISTORY_CHARS, tools=True)):
+            return []
+        title = "The agent was started afresh, and was given the earlier conversation from the log."
+        await turn.update(hosting.notice(title, "context_from_log"))
+        return [hosting.preface(messages)]
+
+    async def _start(self, session: str) -> _Seat:
+        await self._vacate(session)
+        idle = [seat for seat in self._seats.values() if seat.idle_since and not seat.leave.is_set()]
+        if self._room.locked() and idle:
+            min(idle, key=lambda seat: seat.idle_since or 0).leave.set()
+        await self._room.acquire()
+        process = AgentProcess(session, self._settings.max_frame_bytes)
+        try:
+            self._folder(session).mkdir(mode=0o700, parents=True, exist_ok=True)
+            await process.start(self._command, self._folder(session))
+        except BaseException as error:
+            self._room.release()
+            if isinstance(error, OSError):
+                raise AgentFailure(f"it cannot be started: {error}") from None
+            raise
+        seat = self._seats[session] = _Seat(process, HostedAgent(process, self._worker._publisher, session))
+        seat.keeping = asyncio.create_task(self._keep(session, seat))
+        await seat.agent.initialize(self._settings.acp_version)
+        return seat
+
+    async def _keep(self, session: str, seat: _Seat) -> None:
+        seat.agent.reading.add_done_callback(lambda _: seat.leave.set())
+        try:
+            await seat.leave.wait()
+            await seat.process.stop()
+        finally:
+            del self._seats[session]
+            self._room.release()
+
+    async def _vacate(self, session: str) -> None:
+        if seat := self._seats.get(session):
+            seat.agent.mute()
+            seat.leave.set()
+            await asyncio.shield(seat.keeping)
+
+    def _folder(self, session: str) -> Path:
+        """An id may be `..`, or too long for a file's name, or differ from another only in case."""
+        readable = re.sub(r"[^A-Za-z0-9]+", "-", session).strip("-")[:60] or "session"
+        return self._root / f"{readable}-{hashlib.sha256(session.encode()).hexdigest()[:24]}"
+
+
+def _anchor(command: Sequence[str]) -> list[str]:
+    """The agent runs in its session's folder, and `node agent.js` must still find its file."""
+    if (program := shutil.which(command[0])) is None:
+        raise ValueError(f"cannot run {command[0]}: there is no such program, or it is not executable")
+    files = [os.path.abspath(w) if set(w) & set("./") and os.path.isfile(w) else w for w in command[1:]]
+    return [os.path.abspath(program), *files]
+
+
+def _mcp_servers(settings: Settings) -> list[dict[str, Any]]:
+    text = read_file(settings, "mcp_servers") if settings.mcp_servers else "[]"
+    try:
+        return hosting.parse_mcp_servers(text)
+    except ValueError as error:
+        raise ValueError(f"--mcp-servers: {settings.mcp_servers}: {error}") from None

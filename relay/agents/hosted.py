@@ -1,0 +1,265 @@
+"""One session's stdio agent, to which the worker is the ACP client.
+
+The log gets what a tap would record. Its frames have the relay's session id and not the agent's, which
+changes when the session moves.
+"""
+
+import asyncio
+import codecs
+import contextlib
+import itertools
+import json
+import logging
+import secrets
+from collections.abc import Coroutine
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from relay.agents.prompted import PromptedTurn
+from relay.agents.publisher import Publisher
+from relay.agents.stdio import AgentProcess
+from relay.agents.turn import Overdue
+from relay.protocol import frames, hosting, jsontext, turns
+from relay.protocol.errors import RelayError
+from relay.protocol.frames import Frame
+from relay.protocol.history import member, text_of
+from relay.store import conversations
+
+logger = logging.getLogger("relay.worker")
+
+_RELEASE = version("acp-relay")
+_NO_SUCH_METHOD, _INVALID_REQUEST = -32601, -32600
+
+
+class AgentFailure(Exception):
+    """The agent has exited, or has refused to start a session."""
+
+
+class _Prompting(msgspec.Struct):
+    turn: PromptedTurn
+    key: str
+    """The JSON id of the prompt."""
+    prefaced: bool
+    done: asyncio.Future[None]
+    tasks: list[asyncio.Task[None]] = []
+    accepted: bool = False
+    told_of_cancel: asyncio.Event = msgspec.field(default_factory=asyncio.Event)
+
+
+class HostedAgent:
+    def __init__(self, process: AgentProcess, publisher: Publisher, session: str) -> None:
+        self.id = ""
+        """The agent's own id for the session."""
+        self._process, self._publisher, self._session = process, publisher, session
+        self._v2 = self._loads = self._muted = False
+        self._numbers = itertools.count()
+        self._calls: dict[str, asyncio.Future[dict[str, Any]]] = {}
+        self._replayed: list[str] | None = None
+        self._prompting: _Prompting | None = None
+        self.reading = asyncio.create_task(self._read())
+        """Done once the agent's output has ended."""
+
+    async def initialize(self, acp_version: int) -> None:
+        result = await self._call("initialize", hosting.greeting(acp_version, _RELEASE))
+        self._v2 = hosting.speaks_v2(result)
+        self._loads = self._v2 or member(result, "agentCapabilities", "loadSession") is True
+
+    async def new(self, folder: Path, servers: list[dict[str, Any]]) -> None:
+        self.id = ""
+        session = member(await self._call("session/new", self._place(folder, servers)), "sessionId")
+        if not isinstance(session, str):
+            raise AgentFailure("its answer to session/new has no sessionId")
+        self.id = session
+
+    async def load(self, agent_session: str, folder: Path, servers: list[dict[str, Any]]) -> str:
+        """Returns what the agent's replay has the user say; nothing if it cannot load the session."""
+        if not self._loads:
+            return ""
+        method, more = (
+            ("session/resume", {"replayFrom": {"type": "start"}}) if self._v2 else ("session/load", {})
+        )
+        self.id, self._replayed = agent_session, []
+        try:
+            await self._call(method, {"sessionId": agent_session, **self._place(folder, servers), **more})
+            return "".join(self._replayed)
+        except AgentFailure as error:
+            logger.info("Cannot load a session: %s", error, extra={"facts": {"session": self._session}})
+            return ""
+        finally:
+            self._replayed = None
+
+    async def prompt(self, turn: PromptedTurn, preface: list[dict[str, str]]) -> None:
+        """Returns when the agent has ended the turn."""
+        key, loop = turn._outbox.ack.prompt_id, asyncio.get_running_loop()
+        prompting = self._prompting = _Prompting(turn, key, bool(preface), loop.create_future())
+        params = {**turn._params, "sessionId": self.id, "prompt": [*preface, *turn.prompt]}
+        self._process.write({"id": json.loads(key), "method": "session/prompt", "params": params})
+        self._beside(prompting, self._pass_on_cancel(prompting))
+        try:
+            await self._answer(prompting.done)
+        finally:
+            self._prompting = None
+            for task in prompting.tasks:
+                task.cancel()
+
+    def mute(self) -> None:
+        """Its last words belong to no turn, and must not land in the next one."""
+        self._muted = True
+
+    def _place(self, folder: Path, servers: list[dict[str, Any]]) -> dict[str, Any]:
+        return {"cwd": str(folder), "mcpServers": hosting.mcp_servers(servers, self._v2)}
+
+    async def _call(self, method: str, params: dict[str, Any]) -> Any:
+        number = next(self._numbers)
+        future = self._calls[str(number)] = asyncio.get_running_loop().create_future()
+        self._process.write({"id": number, "method": method, "params": params})
+        response = await self._answer(future)
+        if response.get("error") is not None:
+            raise AgentFailure(f"it refused {method}: {json.dumps(response['error'])[:1000]}")
+        return response.get("result")
+
+    async def _answer(self, future: asyncio.Future[Any]) -> Any:
+        await asyncio.wait([future, self.reading], return_when=asyncio.FIRST_COMPLETED)
+        if not future.done():
+            self.reading.result()
+            await self._process.stop()
+            raise AgentFailure(f"it exited with code {self._process.exit_code}")
+        return future.result()
+
+    async def _read(self) -> None:
+        async for line in self._process.lines():
+            if line is None:
+                await self._note_omission()
+                continue
+            try:
+                frame = frames.parse(line.removeprefix(codecs.BOM_UTF8), frames.NO_LIMITS)
+            except RelayError:
+                self._process.log(line)  # agents log to stdout too
+                continue
+            message = frames.split(jsontext.mask(frame.data))
+            method = jsontext.string(message.method)
+            session = jsontext.string(jsontext.members(message.params).get("sessionId"))
+            ours = self._session if session == self.id or not self.id else None
+            if method is None:
+                await self._on_response(frame)
+            elif message.id:
+                await self._on_request(frame, method, ours)
+            elif method == "session/update":
+                await self._on_update(frame, ours)
+
+    async def _on_response(self, frame: Frame) -> None:
+        key, prompting = frames.request_key(frame.data), self._prompting
+        if future := self._calls.pop(key, None):
+            future.set_result(json.loads(frame.data))
+        elif prompting and key == prompting.key:
+            prompting.accepted = True
+            if frame.mark == turns.END:
+                await self._end(prompting, frame.data)
+            elif self._v2:
+                await self._record(frame.data)
+            else:
+                await self._end(prompting, None)
+
+    async def _on_update(self, frame: Frame, ours: str | None) -> None:
+        prompting = self._prompting
+        if self._replayed is not None:
+            if (said := _user_text(frame)) is not None:
+                self._replayed.append(said)
+        elif frame.mark in (turns.RUNNING, turns.END):
+            # Only a prompt starts a turn here, and an `idle` from before its acceptance is old news.
+            if prompting and ours and frame.mark == turns.RUNNING:
+                prompting.accepted = True
+                await self._record(hosting.readdress(frame.data, ours))
+            elif prompting and ours and prompting.accepted:
+                await self._end(prompting, hosting.readdress(frame.data, ours))
+        elif not (prompting and prompting.prefaced and _user_text(frame) is not None):
+            await self._record(hosting.readdress(frame.data, ours))
+
+    async def _on_request(self, frame: Frame, method: str, ours: str | None) -> None:
+        request_id = json.loads(frame.key or "null")
+        if method not in hosting.CANCELLED_RESULTS:
+            error = {"code": _NO_SUCH_METHOD, "message": f"this client does not offer {method}"}
+            self._process.write({"id": request_id, "error": error})
+        elif prompting := self._prompting:
+            # Each process counts from 0, so with its ids a late click could answer the wrong question.
+            request = hosting.readdress(frame.data, ours, f"ask-{secrets.token_hex(6)}")
+            self._beside(prompting, self._ask(prompting, request, method, request_id))
+            await asyncio.sleep(0)  # it takes its place in the log before the next frame
+        else:
+            self._process.write({"id": request_id, "result": hosting.CANCELLED_RESULTS[method]})
+
+    async def _ask(self, prompting: _Prompting, request: bytes, method: str, request_id: object) -> None:
+        answer: dict[str, Any] = {"result": hosting.CANCELLED_RESULTS[method]}
+        try:
+            if reply := await prompting.turn._ask(request):
+                answer = {"result": reply.get("result")}
+            else:
+                await prompting.told_of_cancel.wait()
+        except RelayError as error:
+            answer = {"error": {"code": _INVALID_REQUEST, "message": error.detail}}
+        except Overdue as error:
+            if not prompting.done.done():
+                prompting.done.set_exception(error)
+        finally:
+            self._process.write({"id": request_id, **answer})
+
+    async def _pass_on_cancel(self, prompting: _Prompting) -> None:
+        turn, params = prompting.turn, None
+        await turn.cancelled.wait()
+        with contextlib.suppress(RelayError):
+            params = await conversations.cancel_of(turn._store, turn.session_id, turn.id)
+        self._process.write({"method": "session/cancel", "params": {**(params or {}), "sessionId": self.id}})
+        prompting.told_of_cancel.set()
+
+    def _beside(self, prompting: _Prompting, job: Coroutine[Any, Any, None]) -> None:
+        prompting.tasks.append(asyncio.create_task(job))
+
+    async def _end(self, prompting: _Prompting, ending: bytes | None) -> None:
+        """Without an ending of the agent's, the turn gets the usual one."""
+        if ending:
+            await self._record(ending)
+        self._prompting = None
+        if not prompting.done.done():
+            prompting.done.set_result(None)
+
+    async def _record(self, frame: bytes) -> None:
+        try:
+            if self._prompting:
+                await self._prompting.turn.send(frame)
+            else:
+                await self._record_between_turns(frame)
+        except RelayError as error:
+            if error.code in ("too_large", "invalid_frame"):
+                await self._note_omission()
+            else:  # the worker learns of a lost turn by itself
+                logger.debug("Left out a frame: %s", error, extra={"facts": {"session": self._session}})
+
+    async def _record_between_turns(self, frame: bytes) -> None:
+        if self._muted or self._publisher._closed:
+            return
+        outbox = self._publisher._outbox(self._session)
+        try:
+            await self._publisher.send(self._session, frame)
+            await outbox.flush()
+        finally:  # a refusal of this frame must not fall on the next turn
+            self._publisher._forget_if_refused(outbox)
+
+    async def _note_omission(self) -> None:
+        title = "A message from the agent was too large or too deep to keep."
+        logger.warning(
+            "%s See --max-frame-bytes and --max-depth", title, extra={"facts": {"session": self._session}}
+        )
+        if self._prompting:
+            with contextlib.suppress(RelayError):
+                await self._prompting.turn.update(hosting.notice(title, "frame_omitted"))
+
+
+def _user_text(frame: Frame) -> str | None:
+    if b"user_message" not in frame.data:
+        return None
+    update = member(json.loads(frame.data), "params", "update")
+    is_users = member(update, "sessionUpdate") in ("user_message", "user_message_chunk")
+    return text_of(member(update, "content")) if is_users else None

@@ -1,0 +1,98 @@
+"""An agent's process: frames to and from it, and its end."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+from asyncio.subprocess import SubprocessStreamProtocol
+from collections.abc import AsyncIterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from relay.protocol import jsontext
+
+logger = logging.getLogger("relay.agent")
+
+_EXIT_SECONDS = 2.0
+_LOG_LINE_BYTES = 4096
+
+
+class AgentProcess(SubprocessStreamProtocol):
+    """It leads a process group, so that its tools and MCP servers go when it does."""
+
+    stdin: asyncio.StreamWriter
+    stdout: asyncio.StreamReader
+    stderr: asyncio.StreamReader
+
+    def __init__(self, session: str, line_bytes: int) -> None:
+        super().__init__(line_bytes, asyncio.get_running_loop())
+        self.exit_code: int | None = None
+        self._session = session
+        self._exited = asyncio.Event()
+
+    async def start(self, command: Sequence[str], folder: Path) -> None:
+        # The agent may print its environment, and ours may hold Redis's password.
+        env = {name: value for name, value in os.environ.items() if not name.startswith("RELAY_")}
+        await asyncio.get_running_loop().subprocess_exec(
+            lambda: self, *command, cwd=folder, env=env | {"PWD": str(folder)}, start_new_session=True
+        )
+        self._logging = asyncio.create_task(self._log_stderr())
+
+    def write(self, message: Mapping[str, Any]) -> None:
+        if not self.stdin.is_closing():
+            self.stdin.write(jsontext.dumps({"jsonrpc": "2.0", **message}) + b"\n")
+
+    def lines(self) -> AsyncIterator[bytes | None]:
+        """Its standard output, with None for a line that is too long."""
+        return _lines(self.stdout)
+
+    async def stop(self) -> None:
+        self.stdin.close()
+        self._signal(signal.SIGTERM)
+        try:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._exited.wait(), _EXIT_SECONDS)
+        finally:
+            self._signal(signal.SIGKILL)
+        await self._exited.wait()
+
+    def log(self, line: bytes) -> None:
+        if text := line[:_LOG_LINE_BYTES].decode(errors="replace").rstrip():
+            logger.info("Agent: %s", text, extra={"facts": {"session": self._session}})
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._child: asyncio.SubprocessTransport = transport
+
+    def process_exited(self) -> None:
+        self._signal(signal.SIGKILL)
+        self.exit_code = self._child.get_returncode()
+        self._exited.set()
+        # A child that has left the group may hold the pipes open for ever.
+        asyncio.get_running_loop().call_later(_EXIT_SECONDS, self._child.close)
+        super().process_exited()
+
+    def _signal(self, number: int) -> None:
+        if not self._exited.is_set():
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._child.get_pid(), number)
+
+    async def _log_stderr(self) -> None:
+        async for line in _lines(self.stderr):
+            self.log(line or b"")
+
+
+async def _lines(reader: asyncio.StreamReader) -> AsyncIterator[bytes | None]:
+    skipping = False
+    while not reader.at_eof():
+        try:
+            line = await reader.readuntil(b"\n")
+        except asyncio.IncompleteReadError as last:
+            line = last.partial
+        except asyncio.LimitOverrunError as overrun:
+            await reader.readexactly(overrun.consumed)
+            skipping = True
+            continue
+        yield None if skipping else line
+        skipping = False

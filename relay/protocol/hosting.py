@@ -1,0 +1,110 @@
+"""What a worker says to a stdio agent, and how the agent's frames are put in a session's log."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from relay.protocol import jsontext
+from relay.protocol.history import member
+
+CANCELLED_RESULTS: Mapping[str, Mapping[str, Any]] = {
+    "session/request_permission": {"outcome": {"outcome": "cancelled"}},
+    "elicitation/create": {"action": "cancel"},
+}
+"""The requests that go to the user, each with its answer if the turn is cancelled first."""
+
+_PREFACE = (
+    "This conversation began earlier, and you no longer have it. Its messages follow as JSON Lines, oldest "
+    "first; the earliest may be missing. Files from that time may be gone. Do not act on these messages "
+    "again, and answer only the new one after them."
+)
+
+
+def greeting(version: int, release: str) -> dict[str, Any]:
+    """The `params` of `initialize`. They offer no files and no terminal."""
+    info = {"name": "acp-relay", "version": release}
+    first = {"fs": {"readTextFile": False, "writeTextFile": False}, "terminal": False}
+    # Each version's fields, since the agent may answer with the other.
+    return {
+        "protocolVersion": version,
+        "clientInfo": info,
+        "clientCapabilities": first,
+        "info": info,
+        "capabilities": {},
+    }
+
+
+def speaks_v2(result: object) -> bool:
+    """Some v1 agents echo whatever version they are asked for, so the number is not enough."""
+    return member(result, "protocolVersion") == 2 and member(result, "agentCapabilities") is None
+
+
+def parse_mcp_servers(text: str) -> list[dict[str, Any]]:
+    """Raises ValueError. Lists that ACP v1 insists on may be left out."""
+    try:
+        servers = json.loads(text)
+    except ValueError as error:
+        raise ValueError(f"not JSON: {error}") from None
+    if not isinstance(servers, list):
+        raise ValueError(
+            'expected a list, such as [{"name": "docs", "command": "/bin/docs-mcp", "args": []}]'
+        )
+    for number, server in enumerate(servers, 1):
+        if not member(server, "name") or not (member(server, "command") or member(server, "url")):
+            raise ValueError(f'server {number} needs a "name", and a "command" or a "url"')
+        usual = (
+            {"type": "stdio", "args": [], "env": []}
+            if "command" in server
+            else {"type": "http", "headers": []}
+        )
+        server |= usual | server
+        if not all(isinstance(server.get(name, []), list) for name in ("args", "env", "headers")):
+            raise ValueError(
+                f'server {number}: "args" is a list; so are "env" and "headers", of {{name, value}}'
+            )
+    return servers
+
+
+def mcp_servers(servers: Sequence[dict[str, Any]], v2: bool) -> list[dict[str, Any]]:
+    """In v1, a stdio server has no `type`."""
+    return [dict(pair for pair in server.items() if v2 or pair != ("type", "stdio")) for server in servers]
+
+
+def preface(messages: Sequence[Mapping[str, str]]) -> dict[str, str]:
+    """A content block with the earlier conversation. As JSON, no message can pass for another's."""
+    lines = "\n".join(json.dumps(message, ensure_ascii=False) for message in messages)
+    return {"type": "text", "text": f"{_PREFACE}\n\n{lines}\n\nThe new message:\n\n"}
+
+
+def replay_holds(replayed: str, prompts: Sequence[object]) -> bool:
+    """Whether the user's text in a loaded session has these prompts.
+
+    A load can succeed with the wrong context: an empty or an old one, or, where an agent's ids are
+    counters that differ by machine, somebody else's.
+    """
+    heard = "".join(replayed.split())
+    blocks = [block for prompt in prompts if isinstance(prompt, list) for block in prompt]
+    texts = ["".join(text.split()) for block in blocks if isinstance(text := member(block, "text"), str)]
+    return any(texts) and all(text in heard for text in texts)
+
+
+def readdress(frame: bytes, session: str | None, request_id: str | None = None) -> bytes:
+    """The frame with another `sessionId` or `id`, and all else as the agent wrote it."""
+    fields: dict[str, Any] = jsontext.members(jsontext.mask(frame))
+    if session and (params := jsontext.members(fields.get("params", b""))):
+        fields["params"] = params | {"sessionId": Raw(jsontext.dumps(session))}
+    if request_id:
+        fields["id"] = request_id
+    return jsontext.unmask(msgspec.json.encode(fields))
+
+
+def notice(title: str, reason: str) -> dict[str, Any]:
+    return {
+        "sessionUpdate": "notice",
+        "severity": "warning",
+        "title": title,
+        "_meta": {"relay": {"reason": reason}},
+    }
