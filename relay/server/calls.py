@@ -23,6 +23,7 @@ logger = logging.getLogger("relay.request")
 
 _REQUEST_ID = re.compile(rb"[\w.-]{1,64}")
 _PROCESS, _requests = secrets.token_hex(4), itertools.count(1)
+_READ_BODY_BYTES = 64 * 1024
 
 
 class Call:
@@ -36,6 +37,7 @@ class Call:
         """Whether it came by the DataWorks API, whose signatures count nowhere else."""
         self.rpc_id = ""
         """The `Id` that a DataWorks answer echoes."""
+        self.only_reads = False
         self.body_bytes = 0
         self._receive = receive
         self._body: bytes | None = None
@@ -97,6 +99,8 @@ class Call:
     def _check_size(self, size: int) -> None:
         if size > (limit := self.replica.settings.max_body_bytes):
             raise RelayError("too_large", f"the body is over the limit of {limit} bytes (--max-body-bytes)")
+        if size > _READ_BODY_BYTES and self.only_reads:  # a reader must not use up what writers need
+            raise RelayError("too_large", f"the body of a read is over the limit of {_READ_BODY_BYTES} bytes")
 
 
 Handler = Callable[[Call], Awaitable[ASGIApp]]
@@ -137,6 +141,7 @@ class Endpoint:
             refusal.headers["Allow"] = allowed
             return await refusal(scope, receive, send)
         operation = chosen if isinstance(chosen, Operation) else chosen(call)
+        call.only_reads = operation.scope == "read"
         try:
             try:
                 replica.access.check_origin(call, operation.scope)

@@ -8,7 +8,7 @@ import msgspec
 
 from relay.protocol import frames, turns
 from relay.protocol.entries import Extent, Session
-from relay.protocol.errors import RelayError
+from relay.protocol.errors import RelayError, is_passing
 from relay.protocol.offsets import Position, from_entry_id, to_entry_id, unspell
 from relay.settings import Settings
 from relay.store import scripts
@@ -115,22 +115,33 @@ class Log:
         for settled in (False, True):
             if count and cursor:
                 async with self._slots:
-                    replies = await self._connections.call(
-                        "read", keys.slot, ("MULTI",), script, page, ("EXEC",)
-                    )
-                packed, entries = replies[-1]
+                    packed, entries = await self._with_page(keys.slot, script, page)
             else:
                 [packed], entries = await self._connections.call("read", keys.slot, script), []
             look = _unpack(packed)
             if settled or not (look.kind == "evicted" or (look.due is not None and look.due <= look.now)):
                 break
-            await self._writes.settle(session)
+            try:
+                await self._writes.settle(session)
+            except RelayError as error:
+                if not is_passing(error):  # a Redis that refuses writes can still be read
+                    raise
         if look.kind in ("scripted", "bare"):
             return look, entries
         if look.kind == "evicted":
             raise RelayError("unavailable", "Redis is evicting keys; it must run with noeviction")
         code = {"missing": "not_found", "deleted": "deleted", "newer": "newer_format"}[look.kind]
         raise refusal(code, session, look.format)
+
+    async def _with_page(self, slot: int, script: Command, page: Command) -> tuple[bytes, list[RawEntry]]:
+        try:
+            reply = (await self._connections.call("read", slot, ("MULTI",), script, page, ("EXEC",)))[-1]
+        except RelayError as error:
+            if error.code != "redis_full":
+                raise
+            # A full Redis queues nothing in a transaction, not even a read. Through Lua a page is slower.
+            [reply] = await self._connections.call("read", slot, (*script, page[3], page[5]))
+        return (reply, []) if isinstance(reply, bytes) else (reply[0], reply[1])
 
     async def have_entries(self, cursors: Sequence[tuple[str, Position]]) -> list[bool]:
         """For each session and cursor, whether an entry follows. One pipeline for each node."""

@@ -1,7 +1,7 @@
 -- A session's state, and the facts for the cursor check. It runs in one transaction with a page's XRANGE.
 --
 -- KEYS: log, state. ARGV: the cursor as an entry ID, or ''; and '1' to include the frames that the state
--- points to.
+-- points to. Where a transaction cannot be had, the page's last ID and count follow, and it is returned too.
 
 local cursor, with_frames = ARGV[1], ARGV[2] == '1'
 local state = read_state({
@@ -48,4 +48,5 @@ if not look.has_cursor then
   local head = first_entry()
   if head then look.head, look.head_prev = head[1], is_scripted(head) and head[2][4] or nil end
 end
+if ARGV[3] then return {cmsgpack.pack(look), redis.call('XRANGE', log, '(' .. cursor, ARGV[3], 'COUNT', ARGV[4])} end
 return cmsgpack.pack(look)
