@@ -1,0 +1,61 @@
+"""python -m benchmarks [SCENARIO ...]"""
+
+import argparse
+import gc
+import resource
+import signal
+import time
+from pathlib import Path
+
+import uvloop
+
+from benchmarks import crowds, history, listing, live, plot, publishing, targets
+from benchmarks.results import Results
+
+FOLDER = Path(__file__).with_name("results")
+OPEN_FILES = 16_384
+
+SCENARIOS = {
+    scenario.__name__: scenario
+    for scenario in (
+        *(live.tokens, live.fanout, history.replay, history.long),
+        *(crowds.idle, crowds.reconnect, crowds.connections),
+        *(listing.listing, publishing.publisher, publishing.tap),
+    )
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        epilog="scenarios:\n" + "\n".join(f"  {name:<12}{run.__doc__}" for name, run in SCENARIOS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("scenarios", nargs="*", metavar="SCENARIO", help="by default, all of them")
+    parser.add_argument("--rounds", type=int, default=3, help="how often each is measured (default: 3)")
+    options = parser.parse_args()
+    if unknown := [name for name in options.scenarios if name not in SCENARIOS]:
+        parser.error(f"there is no scenario {unknown[0]!r}; choose from {', '.join(SCENARIOS)}")
+    if options.rounds < 1:
+        parser.error("--rounds must be 1 or more")
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 < most < OPEN_FILES:
+        parser.error(f"10,000 readers need {OPEN_FILES} open files, and `ulimit -Hn` allows {most}")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+    folder, results = FOLDER / time.strftime("%Y%m%d-%H%M%S"), Results()
+    folder.mkdir(parents=True)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped too
+    gc.disable()  # a pause in the readers would count as the server's latency
+    for name in options.scenarios or SCENARIOS:
+        uvloop.run(SCENARIOS[name](results, options.rounds))
+        results.save(folder / "results.json")
+        gc.collect()
+    report = "\n\n".join([*results.tables(), targets.verdicts(results)])
+    (folder / "report.md").write_text(report + "\n")
+    plot.draw(results, folder / "performance.svg")
+    print(f"\n{report}\n\nThe figures and the plot are in {folder}")
+
+
+if __name__ == "__main__":
+    main()

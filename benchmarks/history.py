@@ -1,0 +1,84 @@
+"""Reading what is already stored."""
+
+import asyncio
+import time
+
+from benchmarks.frames import frame
+from benchmarks.live import deliver
+from benchmarks.readers import Reader, disconnect, until
+from benchmarks.systems import Baseline, Nchan, Relay
+from benchmarks.writers import ByPost, ByPublisher, ByXadd
+from relay import Publisher
+
+FRAMES = 100_000
+TURN_FRAMES = 1000
+
+
+async def replay(results, rounds):
+    """100,000 frames, from a server that has just started and then once more from the same one."""
+    with Relay() as relay, Nchan() as nchan, Baseline() as baseline:
+        for system, way in ((relay, ByPublisher), (nchan, ByPost), (baseline, ByXadd)):
+            async with way(system, ["long"]) as writer:
+                await writer.fill(FRAMES)
+        for _ in range(rounds):
+            for written in (relay, nchan, baseline):
+                with type(written)(written.store) as system:
+                    first = await read(system, system.reading("long"), FRAMES)
+                    again = await read(system, system.reading("long"), FRAMES)
+                    first["again, frames/s"] = again["frames/s"]
+                    results.add("Replay, 100,000 frames", system.name, first)
+            with Relay(relay.store) as system:
+                measures = await read(system, system.loading("long"), FRAMES)
+                results.add("Replay, 100,000 frames", "relay, DataWorks", measures)
+
+
+async def long(results, rounds):
+    """A session of a million frames: its last turn, all of it, and live readers beside its replay."""
+    count, work = 10 * FRAMES, "Replay, 1,000,000 frames"
+    with Relay() as written:
+        # Trimming is off, since each turn also has a start and an ending.
+        async with Publisher(written.store.url, max_frames=2 * count) as publisher:
+            for start in range(0, count, TURN_FRAMES):
+                async with publisher.turn("long") as turn:
+                    for number in range(start, start + TURN_FRAMES):
+                        await turn.send(frame(number))
+        stored = written.store.client.memory_usage("relay:{long}:log", samples=0)
+        results.add("Storage", "relay", {"Redis bytes/frame of 200": stored / count})
+        for _ in range(rounds):
+            with Relay(written.store) as relay:
+                last = await read(relay, relay.reading("long", last=1), count, first=count - TURN_FRAMES)
+                whole = await read(relay, relay.reading("long"), count)
+                results.add(work, "relay", whole | {"last turn, first frame ms": last["first frame ms"]})
+        for _ in range(rounds):
+            with Relay(written.store) as relay:
+
+                async def replay_for_ever():
+                    while True:
+                        await read(relay, relay.reading("long"), count)
+
+                live = await deliver(relay, ByPublisher, 100, 1, 2000, meanwhile=replay_for_ever)
+                results.add("Tokens beside a replay", "relay", {k: live[k] for k in ("p50 ms", "p99 ms")})
+                written.store.client.delete(*written.store.client.keys("relay:{s*"))
+
+
+async def read(system, request, end, first=0):
+    reader, memory, cpu = Reader(request, first=first), [system.memory()], sum(system.cpu())
+    started = time.monotonic_ns()
+
+    async def watch_memory():
+        while True:
+            await asyncio.sleep(0.02)
+            memory.append(system.memory())
+
+    watching = asyncio.create_task(watch_memory())
+    try:
+        await until([await reader.connect(system.port)], lambda reader: reader.next == end)
+    finally:
+        watching.cancel()
+        disconnect([reader])
+    return {
+        "frames/s": (end - first) / (reader.last_frame_at - started) * 1e9,
+        "CPU µs/frame": (sum(system.cpu()) - cpu) / (end - first) * 1e6,
+        "first frame ms": (reader.first_frame_at - started) / 1e6,
+        "memory growth MiB": (max(memory) - memory[0]) / 2**20,
+    }

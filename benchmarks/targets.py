@@ -1,0 +1,57 @@
+"""What the relay aims for. A ratio is of medians within one run."""
+
+from benchmarks.results import number, table
+
+CPU = "CPU µs/frame"
+FEW, MANY, FANOUT = "Tokens, 100 sessions", "Tokens, 2,000 sessions", "Fan-out, 1,000 readers"
+REPLAY, LONG, IDLE = "Replay, 100,000 frames", "Replay, 1,000,000 frames", "Idle readers"
+LIST, CONNECTIONS = "List among 200,000 sessions", "Redis connections"
+
+# fmt: off
+# What it is; the bound; the figure; and the figure that it is divided by, if any.
+AT_MOST = [
+    ("Tokens, 100 sessions: CPU, times Nchan's", 0.6, (FEW, "relay", CPU), (FEW, "Nchan", CPU)),
+    ("Tokens, 2,000 sessions: CPU, times Nchan's", 0.6, (MANY, "relay", CPU), (MANY, "Nchan", CPU)),
+    ("Tokens, 100 sessions: p99, ms", 25, (FEW, "relay", "p99 ms")),
+    ("Tokens, 2,000 sessions: p99, ms", 25, (MANY, "relay", "p99 ms")),
+    ("POST, 100 sessions: CPU, times Nchan's", 1.2, (FEW, "relay, POST", CPU), (FEW, "Nchan", CPU)),
+    ("POST, 2,000 sessions: CPU, times Nchan's", 1.2, (MANY, "relay, POST", CPU), (MANY, "Nchan", CPU)),
+    ("Fan-out: CPU, times Nchan's", 1, (FANOUT, "relay", CPU), (FANOUT, "Nchan", CPU)),
+    ("Idle: memory, times Nchan's", 1.5, (IDLE, "relay", "KiB/reader"), (IDLE, "Nchan", "KiB/reader")),
+    ("Idle: % of a core", 2, (IDLE, "relay", "% of a core")),
+    ("5,000 readers reconnect: all live, s", 5, ("5,000 readers reconnect", "relay", "all live, s")),
+    ("Cost of a frame at 20 times the sessions", 1.5, (MANY, "relay", CPU), (FEW, "relay", CPU)),
+    ("Cost of a frame at 10 times the readers", 1.5, (FANOUT, "relay", CPU),
+     ("Fan-out, 100 readers", "relay", CPU)),
+    ("Cost of a frame at 10 times the history", 1.5, (LONG, "relay", CPU), (REPLAY, "relay", CPU)),
+    ("Tokens beside a replay: p99, ms", 50, ("Tokens beside a replay", "relay", "p99 ms")),
+    ("Last turn of a million frames: first frame, ms", 100, (LONG, "relay", "last turn, first frame ms")),
+    ("Redis connections, 2,000 readers over 10", 1, (CONNECTIONS, "relay", "2,000 readers"),
+     (CONNECTIONS, "relay", "10 readers")),
+    ("List, 8,000 match: ms", 50, (LIST, "middling-* (8,000)", "ms")),
+    ("List, the oldest 9,000 match: ms", 50, (LIST, "dormant-* (9,000)", "ms")),
+    ("Tap: added to a message, ms", 1, ("Tap, median round trip", "relay", "added to a message, ms")),
+]
+AT_LEAST = [
+    ("Replay: frames/s", 150_000, (REPLAY, "relay", "frames/s")),
+    ("Replay: times Nchan's rate", 25, (REPLAY, "relay", "frames/s"), (REPLAY, "Nchan", "frames/s")),
+    ("Replay: times the baseline's rate", 5, (REPLAY, "relay", "frames/s"), (REPLAY, "baseline", "frames/s")),
+    ("Replay: DataWorks over native", 0.5, (REPLAY, "relay, DataWorks", "frames/s"),
+     (REPLAY, "relay", "frames/s")),
+    ("One Publisher: frames/s", 20_000, ("One Publisher", "relay", "frames/s")),
+]
+# fmt: on
+
+
+def verdicts(results):
+    """A table of the targets that these results bear on."""
+    rows = []
+    for word, sign, targets in (("at most", 1, AT_MOST), ("at least", -1, AT_LEAST)):
+        for what, bound, figure, *divisor in targets:
+            try:
+                value = results.median(*figure) / (results.median(*divisor[0]) if divisor else 1)
+            except KeyError:
+                continue
+            met = sign * value <= sign * bound
+            rows.append([what, f"{word} {bound:,}", number(value), "met" if met else "**missed**"])
+    return table(["Target", "Bound", "Measured", ""], rows)
