@@ -1,10 +1,15 @@
 """The DataWorks API's actions, each with the scope that it needs."""
 
-from relay.server import dataworks
+from relay.server import dataworks, dataworks_talk
 from relay.server.calls import Call, Operation
 
 ACTIONS = {
     "LoadAgentSession": Operation("read", dataworks.load, dataworks.refuse_stream),
+    "ListAgentSessions": Operation("read", dataworks_talk.index, dataworks_talk.refuse),
+    "CreateAgentSession": Operation("prompt", dataworks_talk.create, dataworks_talk.refuse),
+    "PromptAgentSession": Operation("prompt", dataworks_talk.prompt, dataworks.refuse_stream),
+    "CancelAgentSession": Operation("prompt", dataworks_talk.cancel, dataworks_talk.refuse_cancel),
+    "ReplyAgentSession": Operation("prompt", dataworks_talk.reply, dataworks_talk.refuse),
 }
 
 _UNKNOWN = Operation("public", dataworks.unknown_action, dataworks.refuse_stream)

@@ -40,10 +40,12 @@ async def create(call: Call, session: object, agent: object) -> str:
     return name
 
 
-async def prompt(call: Call, content: Raw | None, once: Once | None) -> Ack:
+async def prompt(
+    call: Call, content: Raw | None, once: Once | None, meta: dict[str, Raw] | None = None
+) -> Ack:
     store, settings = call.replica.store, call.replica.settings
     prompt_id = "prompt-" + secrets.token_hex(8)
-    params = {"sessionId": call.session, "prompt": check_prompt(content), **_meta(call)}
+    params = {"sessionId": call.session, "prompt": check_prompt(content), **_meta(call, meta)}
     frame = _frame(call, {"id": prompt_id, "method": "session/prompt", "params": params})
     state = await store.log.state(call.session)
     if state.agent:
@@ -80,9 +82,12 @@ async def reply(call: Call, request_id: Raw | None, result: Raw | None) -> Ack:
     }
     frame = _frame(call, {"id": request_id, "result": {**members, **_meta(call, meta)}})
     state = await call.replica.store.log.state(call.session)
+    if state.agent:
+        grants.require_agent(call.grant, state.agent)
     if state.bare:
         raise refusal("bare_session", call.session)
-    asked = (text for text in state.pending if frames.request_key(text) == frame.key)
+    key = frames.request_key(frame.data)
+    asked = (text for text in state.pending if frames.request_key(text) == key)
     if (request := next(asked, None)) is None:
         raise refusal("not_pending", call.session)
     check_reply(request, members)

@@ -1,0 +1,93 @@
+"""The `Params` of the DataWorks actions that talk back, in ACP's terms. All values are masked JSON."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from relay.protocol import frames, jsontext
+from relay.protocol.errors import RelayError
+from relay.protocol.requests import items
+
+Params = Mapping[str, Raw]
+
+_UNSUPPORTED_FILTERS = ("SessionSourceList", "TagList", "SessionTitle")
+_EMPTY = (b"", b"null", b'""', b"[]")
+
+
+def agent_name(params: Params) -> str:
+    if not (name := jsontext.string(_at(params, "Meta", "Agent", "AgentName"))):
+        raise RelayError("bad_request", "Params.Meta.Agent.AgentName must name a pool of workers")
+    return name
+
+
+def prompt(params: Params) -> Raw:
+    if not (given := items(bytes(params.get("Prompt", b"")))):
+        raise RelayError("bad_request", "Params.Prompt must be a list of content blocks, and not empty")
+    blocks = [_camel(block) for block in given]
+    for block in blocks:
+        if meta := block.pop("meta", None):
+            block["_meta"] = _camel(meta)
+    return Raw(msgspec.json.encode(blocks))
+
+
+def prompt_meta(params: Params) -> dict[str, Raw]:
+    context = _at(params, "Meta", "Context")
+    return {"context": context} if context else {}
+
+
+def request_id(params: Params, pending: Sequence[bytes]) -> Raw:
+    """The SDK sends every id as a string, though the agent may have used a number."""
+    given = params.get("PermissionRequestId", Raw())
+    if not (text := jsontext.string(given) or (bytes(given).isdigit() and bytes(given).decode())):
+        raise RelayError(
+            "bad_request", "Params.PermissionRequestId must be the request's Params._meta.requestId"
+        )
+    is_number = text[0] != '"' and text in map(frames.request_key, pending)
+    return Raw(text.encode()) if is_number else given
+
+
+def result(params: Params) -> Raw:
+    answers = {"answers": params["Answers"]} if "Answers" in params else {}
+    return Raw(msgspec.json.encode({"outcome": _camel(params.get("Outcome", Raw())), **answers}))
+
+
+class Listing(msgspec.Struct):
+    limit: int
+    cursor: str
+    agent: str | None
+    session: str | None
+    archived: bool
+
+
+def listing(params: Params, usual: int, most: int) -> Listing:
+    """A filter that is not applied is refused: callers use tags to keep their users apart."""
+    for name in _UNSUPPORTED_FILTERS:
+        if bytes(params.get(name, b"")) not in _EMPTY:
+            raise RelayError("bad_request", f"the relay cannot filter by Params.{name}")
+    limit = bytes(params.get("MaxResults", b"%d" % usual)).strip(b'"')
+    if not (limit.isdigit() and len(limit) < 10 and int(limit) > 0):
+        raise RelayError("bad_request", "Params.MaxResults must be a whole number, from 1")
+    cursor, agent, session = (_text(params, name) for name in ("NextToken", "AgentName", "SessionId"))
+    archived = bytes(params.get("Archived", b"")) == b"true"
+    return Listing(min(int(limit), most), "" if cursor == "1" else cursor or "", agent, session, archived)
+
+
+def _text(params: Params, name: str) -> str | None:
+    if bytes(params.get(name, b"")) in _EMPTY:
+        return None
+    if (text := jsontext.string(params[name])) is None:
+        raise RelayError("bad_request", f"Params.{name} must be a string")
+    return text
+
+
+def _at(params: Params, first: str, *path: str) -> Raw | None:
+    value = params.get(first)
+    for name in path:
+        value = jsontext.members(value or b"").get(name)
+    return value
+
+
+def _camel(value: Raw) -> dict[str, Any]:
+    return {name[:1].lower() + name[1:]: member for name, member in jsontext.members(value).items()}
