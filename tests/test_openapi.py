@@ -26,6 +26,12 @@ def check_schema(value, schema):
     Draft202012Validator({**schema, "components": DOCUMENT["components"]}).validate(value)
 
 
+def check_events(events, reference):
+    for event in events:
+        if event.name not in ("comment", "retry"):
+            check_schema(event.json, {"$ref": f"{reference}/properties/data/contentSchema"})
+
+
 def check_response(path, response):
     described = OPERATIONS[response.request.method, path]["responses"][str(response.status_code)]
     if "$ref" in described:
@@ -36,7 +42,10 @@ def check_response(path, response):
         return
     kind = response.headers["content-type"].partition(";")[0]
     schema = described["content"][kind]["schema"]
-    check_schema(response.json() if kind.endswith("json") else response.text, schema)
+    if kind == "text/event-stream":
+        check_events(parse(response.content), schema["$ref"])
+    else:
+        check_schema(response.json() if kind.endswith("json") else response.text, schema)
 
 
 def test_the_relay_serves_a_valid_description_of_this_release(relay):
@@ -112,6 +121,4 @@ def test_stream_events_are_as_described(relay, redis, session):
     events = read(relay, session) + read(relay, f"{session}-2", after=5)
     events = [event for event in events if event.name != "retry"]
     assert {event.name for event in events} == {"frame", "live", "gap", "reset", "invalid", "end"}
-    for event in events:
-        name = "Frame" if event.name == "frame" else "StreamEvent"
-        check_schema(event.json, {"$ref": f"#/components/schemas/{name}"})
+    check_events(events, "#/components/schemas/NativeMessage")
