@@ -18,8 +18,14 @@ if tonumber(state.format or FORMAT) > FORMAT then return refuse('newer_format', 
 if state.deleted then return refuse('deleted') end
 
 if request.op == 'delete' then
-  if redis.call('DEL', log, state_key) == 0 then return refuse('not_found') end
+  if redis.call('EXISTS', log, state_key) == 0 then return refuse('not_found') end
+  -- The state is emptied and not deleted: while a Cluster slot moves, a script cannot make a key again.
+  local names = redis.call('HKEYS', state_key)
   redis.call('HSET', state_key, 'format', FORMAT, 'deleted', 1)
+  for _, name in ipairs(names) do
+    if name ~= 'format' then redis.call('HDEL', state_key, name) end
+  end
+  redis.call('DEL', log)
   redis.call('PEXPIRE', state_key, request.retention_ms)
   redis.call('SPUBLISH', request.channel, '')
   redis.call('SPUBLISH', request.channel .. ':writer', '')

@@ -69,8 +69,9 @@ class Index:
         for session in sessions:
             self._touched.pop(session, None)
         with contextlib.suppress(RelayError):  # a list leaves out what no longer exists
-            removals = [("ZREM", key, *sessions) for key in (self._by_time, self._by_name)]
-            await self._connections.call("read", self._slot, ("MULTI",), *removals, ("EXEC",))
+            # No transaction, which a full Redis would refuse.
+            removals = [("ZREM", key, *sessions) for key in (self._by_name, self._by_time)]
+            await self._connections.call("read", self._slot, *removals)
 
     async def page(
         self, patterns: Sequence[str], limit: int, *, updated_after: int = 0, after: Place | None = None

@@ -75,11 +75,11 @@ local function fold(offset, mark, key, announced)
     turn = offset
     if mark == 'p' and key ~= '' then set('prompt', key) end
   elseif mark == 'e' then
+    if get('pending') then set('pending', nil) end
     if turn <= 0 then return 'o' end
     turn = -turn
     set('ending', offset)
-    get('pending')
-    for _, name in ipairs({'prompt', 'deadline', 'waiting', 'holder', 'cancel', 'pending', 'replies'}) do
+    for _, name in ipairs({'prompt', 'deadline', 'waiting', 'holder', 'cancel', 'replies'}) do
       set(name, nil)
     end
   elseif mark == 'a' then

@@ -6,9 +6,8 @@
 local by_time, by_name, totals = KEYS[1], KEYS[2], KEYS[3]
 
 for i = 3, #ARGV, 2 do
-  if redis.call('ZADD', by_time, 'GT', ARGV[i], ARGV[i + 1]) == 1 then
-    redis.call('ZADD', by_name, 0, ARGV[i + 1])
-  end
+  redis.call('ZADD', by_time, 'GT', ARGV[i], ARGV[i + 1])
+  redis.call('ZADD', by_name, 0, ARGV[i + 1]) -- each time, since this key alone may have been evicted
 end
 for reason, count in pairs(cmsgpack.unpack(ARGV[2])) do
   redis.call('HINCRBY', totals, 'turns:' .. reason, count)
