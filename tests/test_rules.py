@@ -138,7 +138,7 @@ def test_the_script_and_a_bare_log_follow_the_same_turn_rules(relay, redis, sess
             redis.client.xadd(f"relay:{{{session}-bare}}:log", {"frame": lines([MOVES[move]])}, id=entry_id)
             if move in ("prompt", "running", "chunk", "tool"):
                 turn = turn or offset
-            elif move in ("stop", "error", "idle") and turn:
+            elif move in ("stop", "error", "idle"):
                 turn, pending = None, 0
             elif move in ("ask", "answer"):
                 pending = int(move == "ask")

@@ -15,7 +15,7 @@ import pytest
 from acp.connection import Connection
 
 from tests.harness import transcripts
-from tests.harness.processes import RELAY, run_relay
+from tests.harness.processes import RELAY, free_port, run_relay
 from tests.harness.streams import ask, chunk, ending, frames_of, names_of, prompt, read, texts_of, update
 from tests.harness.tools import ROOT, need, npm_package
 from tests.harness.waiting import PATIENCE, wait_until
@@ -288,7 +288,7 @@ def test_without_redis_the_editor_goes_on_and_what_was_dropped_is_a_gap(stack, t
 
 
 def test_a_missing_agent_is_named():
-    done = run_relay("tap", "--redis", "redis://127.0.0.1:1", "--", "no-such-agent")
+    done = run_relay("tap", "--redis", f"redis://127.0.0.1:{free_port()}", "--", "no-such-agent")
     assert (done.returncode, done.stderr) == (
         127,
         b"Error: cannot run no-such-agent: No such file or directory\n",

@@ -1,0 +1,139 @@
+"""relay publish, tail and sessions, and how settings reach a command."""
+
+import contextlib
+import json
+import os
+import pty
+import subprocess
+
+import pytest
+
+from tests.harness.processes import RELAY, free_port, run_relay
+from tests.harness.streams import append, ask, chunk, ending, frames_of, lines, prompt, read, update
+from tests.harness.waiting import PATIENCE, wait_until
+
+TURN = [prompt("hi"), chunk("héllo 世界"), ending()]
+
+
+@pytest.mark.parametrize(
+    ("via", "content"),
+    [
+        ("redis", b"\xef\xbb\xbf" + lines(TURN).replace(b"\n", b"\r\n\r\n")),
+        ("url", b"\xef\xbb\xbf\r\n" + json.dumps(TURN, indent=1, ensure_ascii=False).encode()),
+    ],
+    ids=["lines", "array"],
+)
+def test_publish_stores_a_file_and_adds_no_frame(relay, redis, session, tmp_path, via, content):
+    (tmp_path / "frames").write_bytes(content)
+    done = run_relay(
+        "publish", session, tmp_path / "frames", f"--{via}", {"redis": redis, "url": relay}[via].url
+    )
+    assert (done.returncode, done.stderr[:20]) == (0, b"3 frames were stored")
+    assert frames_of(read(relay, session)) == TURN
+
+
+def test_publish_says_which_line_is_bad_and_how_many_frames_were_stored(relay, session):
+    done = run_relay("publish", session, "--url", relay.url, input=lines([*TURN[:2], b"", b"oops", TURN[2]]))
+    assert done.returncode == 1
+    assert done.stderr.startswith(b"Error: line 4: not JSON") and done.stderr.endswith(
+        b"2 frames were stored.\n"
+    )
+    assert frames_of(read(relay, session)) == TURN[:2]
+
+
+def test_publish_appends_a_pipe_as_it_comes(relay, session):
+    with subprocess.Popen([*RELAY, "publish", session, "--url", relay.url], stdin=subprocess.PIPE) as process:
+        process.stdin.write(lines([chunk("a")]) + b"\n")
+        process.stdin.flush()
+        assert frames_of(read(relay, session, wait=PATIENCE, until="now") and read(relay, session)) == [
+            chunk("a")
+        ]
+    assert process.returncode == 0
+
+
+def test_publish_shows_progress_for_a_long_file_on_a_terminal(redis, session, tmp_path):
+    (tmp_path / "frames").write_bytes(lines(map(chunk, range(12_000))))
+    screen, terminal = pty.openpty()
+    command = [*RELAY, "publish", session, tmp_path / "frames", "--redis", redis.url]
+    with subprocess.Popen(command, stderr=terminal, env=os.environ | {"TERM": "xterm"}):
+        os.close(terminal)
+        shown = b""
+        with contextlib.suppress(OSError):
+            while data := os.read(screen, 4096):
+                shown += data
+    os.close(screen)
+    assert b"Publishing" in shown and b"12000 frames were stored" in shown
+
+
+@pytest.mark.parametrize(
+    ("flag", "scheme", "cause"), [("--redis", "redis", b"unavailable"), ("--url", "http", b"reach")]
+)
+def test_publish_names_an_address_that_does_not_answer(session, flag, scheme, cause):
+    address = f"127.0.0.1:{free_port()}"
+    done = run_relay("publish", session, flag, f"{scheme}://{address}", input=lines(TURN))
+    assert (done.returncode, address.encode() in done.stderr, cause in done.stderr) == (1, True, True)
+    assert done.stderr.endswith(b"0 frames were stored.\n")
+
+
+def test_tail_shows_a_conversation_and_no_control_characters(relay, session):
+    thought = update("agent_thought_chunk", content={"type": "text", "text": "Let me look."})
+    append(
+        relay,
+        session,
+        *(prompt("Fix [bold]it"), thought, update("tool_call", toolCallId="t", title="rm\n\x1b[2J"), ask()),
+        update("tool_call_update", toolCallId="t", status="completed"),
+        *(chunk("Do"), chunk("ne \ud83d"), chunk("\ude00\n\x1b]0;x\x07\r\x9b\u202e"), ending()),
+    )
+    done = run_relay("tail", session, "--url", relay.url, "--until", "idle")
+    assert (done.returncode, done.stdout.decode().splitlines()) == (
+        0,
+        [
+            "You: Fix [bold]it",
+            "Thought: Let me look.",
+            "Tool: rm \\u001b[2J (pending)",
+            "Permission? rm \\u001b[2J",
+            "Tool: rm \\u001b[2J (completed)",
+            "Agent: Done 😀",
+            "\\u001b]0;x\\u0007\\u000d\\u009b\\u202e",
+            "[stop: end_turn]",
+        ],
+    )
+
+
+def test_tail_prints_each_frame_once_across_a_restart_of_the_relay(stack, redis, relay, session):
+    restarting = stack.relay(redis)
+    append(relay, session, *TURN[:2])
+    tail = stack.process([*RELAY, "tail", session, "--url", restarting.url, "--until", "turn", "--json"])
+    wait_until(lambda: tail.output().count("\n") == 2)
+    restarting.kill()
+    append(relay, session, TURN[2])
+    restarting.start()
+    assert tail.popen.wait(PATIENCE) == 0
+    assert [json.loads(line) for line in tail.output().splitlines() if line.startswith("{")] == TURN
+
+
+def test_tail_names_a_session_that_does_not_exist(relay, session):
+    done = run_relay("tail", session, env={"RELAY_URL": relay.url})
+    assert (done.returncode, done.stderr.decode()) == (1, f"Error: there is no session '{session}'\n")
+
+
+@pytest.mark.parametrize("via", ["redis", "url"])
+def test_sessions_lists_newest_first(relay, redis, session, via):
+    append(relay, f"{session}[red]", *TURN)
+    append(relay, f"{session}b", chunk("a"))
+    done = run_relay("sessions", session, f"--{via}", {"redis": redis, "url": relay}[via].url)
+    rows = [line.split()[:2] for line in done.stdout.decode().splitlines()]
+    assert rows == [["SESSION", "STATE"], [f"{session}b", "running"], [f"{session}[red]", "idle"]]
+
+
+@pytest.mark.parametrize(
+    ("words", "env", "message"),
+    [
+        (["--lease", "0"], {}, "--lease must be from"),
+        ([], {"RELAY_MAX_FRAMES": "many"}, "RELAY_MAX_FRAMES must be a whole number"),
+        (["--redis", "localhost:hunter2"], {}, "--redis is not a URL"),
+    ],
+)
+def test_a_bad_setting_is_named(words, env, message):
+    done = run_relay("serve", "--port", 0, *words, env=env)
+    assert (done.returncode, message in done.stderr.decode(), b"hunter2" in done.stderr) == (1, True, False)

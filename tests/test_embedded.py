@@ -1,0 +1,80 @@
+"""relay serve with no Redis of the user's."""
+
+import contextlib
+import os
+import signal
+
+import psutil
+import pytest
+import redis as redis_py
+
+from tests.harness.processes import run_relay
+from tests.harness.streams import append, chunk, lines, read, texts_of
+from tests.harness.waiting import wait_until
+
+
+def redis_pid(folder):
+    with (
+        contextlib.suppress(redis_py.ConnectionError),
+        redis_py.Redis.from_url(f"unix://{folder}/redis.sock") as client,
+    ):
+        return client.info("server")["process_id"]
+
+
+@pytest.fixture
+def folder(stack):
+    path = stack.folder() / "data"
+    yield path
+    for child in psutil.Process().children():
+        if str(path) in child.cmdline():
+            child.kill()
+    if pid := redis_pid(path):
+        os.kill(pid, signal.SIGKILL)
+
+
+def start(stack, folder):
+    return stack.relay(None, data_dir=folder, drain_delay=0)
+
+
+def test_it_runs_a_private_redis_stops_it_and_finds_its_frames_again(stack, folder):
+    relay = start(stack, folder)
+    [child] = psutil.Process(relay.pid).children()
+    assert (child.pid, child.net_connections("inet"), folder.stat().st_mode & 0o777) == (
+        redis_pid(folder),
+        [],
+        0o700,
+    )
+    append(relay, "s", chunk("a"))
+    assert run_relay("publish", "s", "--data-dir", folder, input=lines([chunk("b")])).returncode == 0
+    assert (relay.stop(), child.is_running()) == (0, False)
+    assert texts_of(read(start(stack, folder), "s")) == ["a", "b"]
+
+
+@pytest.mark.parametrize("redis_too", [False, True])
+def test_every_acknowledged_frame_survives_kill_9(stack, folder, redis_too):
+    relay = start(stack, folder)
+    pid, sent = redis_pid(folder), [str(number) for number in range(20)]
+    for text in sent:
+        append(relay, "s", chunk(text))
+    relay.kill()
+    if redis_too:
+        os.kill(pid, signal.SIGKILL)
+        wait_until(lambda: redis_pid(folder) is None)
+    again = start(stack, folder)
+    assert (texts_of(read(again, "s")), redis_pid(folder) != pid) == (sent, redis_too)
+    assert again.stop() == 0
+    wait_until(lambda: redis_pid(folder) is None, "the Redis that was taken over to stop")
+
+
+def test_two_relays_share_a_folder_and_a_crashed_redis_is_restarted(stack, folder):
+    first, second = start(stack, folder), start(stack, folder)
+    append(first, "s", chunk("a"))
+    assert first.stop() == 0
+    os.kill(redis_pid(folder), signal.SIGKILL)
+    wait_until(lambda: second.http.get("/v1/sessions/s").status_code == 200)
+    assert texts_of(read(second, "s")) == ["a"]
+
+
+def test_without_redis_it_says_how_to_install_one(folder):
+    done = run_relay("serve", "--port", 0, "--data-dir", folder, env={"PATH": str(folder)})
+    assert (done.returncode, b"apt install redis-server" in done.stderr) == (1, True)
