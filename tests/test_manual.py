@@ -1,0 +1,91 @@
+"""The manual's examples run as they are written, and its links lead somewhere."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.harness.processes import clean_env
+from tests.harness.streams import append, chunk, ending, frames_of, lines, prompt, read, texts_of
+from tests.harness.tools import ROOT, need, npm_package
+from tests.harness.waiting import PATIENCE
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.fixture
+def fresh(stack):
+    redis = stack.redis()
+    return redis, stack.relay(redis)
+
+
+@pytest.fixture
+def run(fresh, tmp_path):
+    redis, relay = fresh
+    path = os.pathsep.join([str(Path(sys.executable).parent), str(tmp_path), os.environ["PATH"]])
+    env = clean_env(RELAY_URL=relay.url, RELAY_REDIS=redis.url, PATH=path)
+
+    def run(*command, **options):
+        command = [word.replace("127.0.0.1:8750", f"127.0.0.1:{relay.port}") for word in command]
+        done = subprocess.run(
+            command, capture_output=True, env=env, cwd=tmp_path, timeout=PATIENCE, **options
+        )
+        assert done.returncode == 0, done.stderr.decode()
+        return done.stdout.decode()
+
+    return run
+
+
+def test_the_readme_and_the_pages_on_reading(fresh, run):
+    assert '"text":"Hello"' in run("bash", "-ec", blocks("README.md", "sh")[1])
+    run(sys.executable, "-c", *blocks("README.md", "python"))
+    assert texts_of(read(fresh[1], "hello-python")) == ["Hello, ", "world"]
+    assert run(sys.executable, "-c", *blocks("docs/reading.md", "python")) == "Hello"
+    assert "Agent: Hello\n" in run("bash", "-ec", *blocks("docs/reading.md", "sh"))
+    append(fresh[1], "hello", ending())
+    assert "'stopReason': 'end_turn'" in run(sys.executable, "-c", *blocks("docs/dataworks.md", "python"))
+
+
+def test_every_way_of_publishing(fresh, run, tmp_path):
+    page = "docs/publishing.md"
+    for code in blocks(page, "python"):
+        run(sys.executable, "-c", code)
+    for code in blocks(page, "sh"):
+        run("bash", "-o", "pipefail", "-ec", code)
+    (tmp_path / "node_modules").symlink_to(npm_package("redis").parent)
+    run(need("node"), "--input-type=module", "-e", *blocks(page, "js"))
+
+    (tmp_path / "said").write_bytes(lines([chunk("Hello"), ending()]))
+    (tmp_path / "my-agent").write_text("#!/bin/sh\nread -r prompt\ncat said\n")
+    (tmp_path / "my-agent").chmod(0o755)
+    [editor] = json.loads(*blocks(page, "json"))["agent_servers"].values()
+    run(editor["command"], *editor["args"], input=lines([prompt("Hi"), b""]))
+
+    for session in ("from-python", "from-a-thread", "from-curl", "from-a-pipe", "from-node", "laptop-s"):
+        events = read(fresh[1], session)
+        assert (texts_of(events), frames_of(events)[-1]["result"]) == (["Hello"], {"stopReason": "end_turn"})
+
+
+def test_the_settings_page_is_current():
+    made = subprocess.check_output([sys.executable, ROOT / "scripts/settings_page.py"], text=True)
+    assert made == (ROOT / "docs/settings.md").read_text()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [
+                re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
+            ]
