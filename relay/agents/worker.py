@@ -16,7 +16,7 @@ from relay.agents.prompted import PromptedTurn
 from relay.agents.publisher import Filter, Publisher
 from relay.agents.targets import RedisTarget
 from relay.agents.turn import Overdue
-from relay.protocol.errors import RelayError, is_passing
+from relay.protocol.errors import RelayError
 from relay.protocol.names import check_name
 from relay.settings import Settings
 from relay.store import conversations, pools
@@ -28,6 +28,7 @@ logger = logging.getLogger("relay.worker")
 Answer = Callable[[PromptedTurn], Awaitable[None]]
 
 _ANNOUNCE_SECONDS = 60.0
+_RETRY_SECONDS = 0.1
 _UNWIND_SECONDS = 3.0
 
 
@@ -142,10 +143,8 @@ class Worker:
         except RelayError as error:
             if turn and turn.id:
                 logger.warning("Lost a turn: %s", error, extra=facts)
-            elif is_passing(error) or error.code == "newer_format":
-                await asyncio.sleep(0.25)  # the ticket stays, and is tried again
-            else:
-                await self._queue.drop(ticket.id)
+            else:  # the ticket stays: only the log can say that it is spent
+                await asyncio.sleep(_RETRY_SECONDS)
         except Exception:
             if not (turn and turn.id):  # a turn that had begun has logged it, with the id that readers got
                 logger.exception("Cannot take a prompt", extra=facts)
