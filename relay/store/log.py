@@ -216,8 +216,8 @@ class Log:
         pending: dict[str, bytes] = {}
         for offset, frame in reversed(trail):
             turn, mark = turns.fold(turn, frame.mark, offset)
-            if mark == turns.END:
-                state.ending, pending = frame.data, {}
+            if frame.mark == turns.END:
+                state.ending, pending = frame.data if mark == turns.END else state.ending, {}
             elif mark == turns.ASK:
                 pending[frame.key] = frame.data
             elif mark == turns.ANSWER:
