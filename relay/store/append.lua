@@ -7,7 +7,6 @@
 local INLINE_BYTES = 32768 -- a larger batch only rings, and readers fetch it
 local ONCE_MS = 3600000
 
-local marks = ARGV[2]
 local answer = {}
 
 local function refuse(code, detail)
@@ -230,6 +229,8 @@ if turn > 0 then
   elseif started and request.queue_ms then
     set('waiting', 1)
     set('deadline', now + request.queue_ms)
+  elseif writer and state.waiting then
+    -- A late update from the turn before must not pass for a worker taking this one.
   elseif not state.holder and (started or from_agent or (#marks == 0 and not writer)) then
     set('waiting', nil)
     set('deadline', now + request.timeout_ms)

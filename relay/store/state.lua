@@ -1,8 +1,5 @@
 -- A session's state hash, and how entries move it. docs/storage.md describes the fields.
 
-local request = cmsgpack.unpack(ARGV[1])
-local writer = request.writer
-
 local state = read_state({
   'format', 'deleted', 'closed', 'tail', 'turn', 'prompt', 'deadline', 'waiting', 'holder', 'cancel',
   'replies', writer and 'w:' .. writer or 'retention',
@@ -58,8 +55,6 @@ local function drop_pending(id)
   if from then set('pending', string.sub(state.pending, 1, from - 1) .. string.sub(state.pending, to + 1)) end
   return from ~= nil
 end
-
-local LARGE_BYTES = 8192
 
 -- Readers size their pages by this list, since XRANGE counts entries and not bytes.
 local function note_size(offset, bytes)

@@ -17,9 +17,9 @@ from relay.store.connections import Connections
 from relay.store.index import Index
 from relay.store.keys import FORMAT, Keys
 
-_APPEND = scripts.load("common", "state", "append")
+_APPEND = scripts.load("common", "shortcut", "state", "append")
 # A full Redis refuses the script above before it runs. This one is for what must work even then.
-_APPEND_WHEN_FULL = scripts.load("common", "state", "append", flags="allow-oom")
+_APPEND_WHEN_FULL = scripts.load("common", "shortcut", "state", "append", flags="allow-oom")
 
 _SMALL_BYTES = 4096
 _FOR_EVER_MS = 10**12

@@ -1,0 +1,65 @@
+"""The append script's shortcut for plain content must change nothing but the cost."""
+
+import hashlib
+import json
+import random
+import re
+
+import msgspec
+import pytest
+
+from relay.protocol import frames
+from relay.protocol.appends import Writer
+from relay.protocol.errors import RelayError
+from relay.settings import Settings
+from relay.store import Store, scripts, writes
+from tests.harness.streams import ask, chunk, ending, prompt
+
+_CANCEL = {"jsonrpc": "2.0", "method": "session/cancel", "params": {"sessionId": "s"}}
+_ANSWER = {"jsonrpc": "2.0", "id": 7, "result": {}}
+_RARE = [prompt("hi"), prompt("hi"), ending(), ending(), ask(), _ANSWER, _CANCEL, chunk("x" * 9000)]
+
+
+async def play(redis, session, seed):
+    """Random appends, and all that can be seen of them, with offsets numbered in order."""
+    rng, store, seen = random.Random(seed), Store(Settings(redis=redis.url, max_frames=150)), []
+    keys, leased, number, turn = store.keys.session(session), seed % 2, 1, None
+    with redis.client.pubsub() as channel:
+        channel.ssubscribe(keys.live)
+        for _ in range(120):
+            rare = rng.random() < 0.2
+            batch = [rng.choice(_RARE)] if rare else [chunk(rng.random()) for _ in range(rng.randint(1, 3))]
+            parsed = [frames.parse(json.dumps(each).encode(), frames.NO_LIMITS) for each in batch]
+            first = max(1, number + rng.choice([0] * 12 + [-1, 1]))
+            writer = Writer("ab", "one", first, rng.choice([15.0] * 9 + [0]), hole=rng.random() < 0.05)
+            if rng.random() < (0.15 if leased else 0.98) or batch in ([_ANSWER], [_CANCEL]):
+                writer = None
+            only = rng.choice([None] * 8 + [turn, 5])
+            try:
+                ack = await store.writes.append(session, parsed, turn=only, writer=writer)
+                turn, number = ack.turn, ack.expected or (first + len(batch) if writer else number)
+                seen.append(msgspec.structs.asdict(ack))
+            except RelayError as error:
+                seen.append(error.code)
+            state = redis.client.hgetall(keys.state)
+            times = {name: int(state.pop(name, 0)) for name in (b"updated", b"deadline", b"cancel")}
+            lasts = times[b"deadline"] and round((times[b"deadline"] - times[b"updated"]) / 15_000)
+            seen.append((sorted(state.items()), lasts))
+        redis.client.spublish(keys.live, "over")
+        while (message := channel.get_message(timeout=30)["data"]) != b"over":
+            seen.append(re.sub(rb"^(\d+) -?\d+", rb"\1 due", message) if message != 1 else "")
+    await store.close()
+    seen.append([fields for _, fields in redis.client.xrange(keys.log)])
+    offsets = {}
+    return re.sub(r"(?<![.\d])\d{16}\b", lambda at: str(offsets.setdefault(at[0], len(offsets))), repr(seen))
+
+
+@pytest.mark.parametrize("seed", range(8))
+async def test_shortcut_stores_and_answers_as_the_full_script_does(redis, session, seed, monkeypatch):
+    with_shortcut = await play(redis, session, seed)
+    source = scripts.SOURCES[writes._APPEND].replace("string.find(marks, '^u+$')", "false")
+    sha = hashlib.sha1(source.encode()).hexdigest()
+    assert sha != writes._APPEND
+    monkeypatch.setitem(scripts.SOURCES, sha, source)
+    monkeypatch.setattr(writes, "_APPEND", sha)
+    assert with_shortcut.split(", ") == (await play(redis, session + "-full", seed)).split(", ")
