@@ -323,3 +323,14 @@ async def test_many_sessions_share_one_publisher(url, relay, session):
     async with Publisher(url) as publisher:
         await asyncio.gather(*(write(publisher, name) for name in names))
     assert [texts_of(read(relay, name)) for name in names] == [[*map(str, range(20))] * 2] * 40
+
+
+async def test_a_refused_send_is_reported_once_and_the_next_turn_works(url, relay, session):
+    async with Publisher(url) as first, Publisher(url) as second:
+        async with first.turn(session):
+            await second.send(session, prompt("mine"))
+            with pytest.raises(RelayError, match=r"held by .*frames not stored: 1"):
+                await second.flush()
+        async with second.turn(session) as turn:
+            await turn.text("now")
+    assert texts_of(read(relay, session)) == ["now"]

@@ -131,6 +131,8 @@ class Publisher:
     async def _open(self, turn: Turn, prompted: int | None) -> AsyncIterator[Any]:
         """Run `turn`. With `prompted`, it takes that turn and no other, and adds no frame to do so."""
         outbox = turn._outbox
+        if outbox.refused:
+            outbox.raise_trouble()
         if outbox.running or outbox.open_turn:
             raise RelayError(
                 "lease_held", f"the running turn of session {outbox.session!r} is held by {self._name}"
@@ -186,6 +188,8 @@ class Publisher:
             self._buffer.freed.clear()
             await self._buffer.freed.wait()
         outbox.raise_trouble()
+        if outbox.task.done():  # it fell idle while we waited
+            outbox = self._outbox(outbox.session)
         outbox.add(frame)
         self._sent += 1
         if self._sent % _YIELD_EVERY == 0:  # a tight loop must not starve the sending, or the lease
