@@ -220,3 +220,15 @@ def test_a_malformed_request_is_an_error_frame_and_an_unknown_action_an_http_err
     assert (event.json["Error"]["code"], "Params" in event.json["Error"]["message"]) == (400, True)
     unknown = relay.http.post("/", headers={"x-acs-action": "Nope"})
     assert (unknown.status_code, unknown.json().keys()) == (404, {"Code", "Message", "RequestId"})
+
+
+def test_a_load_that_starts_at_an_ending_is_marked_truncated_there(stack, redis, session):
+    relay = stack.relay(redis, max_frames=1)
+    append(relay, session, chunk("a"), ending())
+    marked = {"stopReason": "end_turn", "_meta": {"truncated": True}}
+    assert [body["Result"] for body in bodies(load(relay, session))] == [marked]
+    relay = stack.relay(redis, max_frames=3)
+    append(relay, session, chunk("b"), ending(), chunk("c"), ending())
+    first, second, last = bodies(load(relay, session))
+    assert (first["Result"], last["Result"]) == (marked, {"stopReason": "end_turn"})
+    assert "truncated" not in second["Params"]["_meta"]

@@ -81,7 +81,7 @@ class DataWorks:
         marked = b""
         while self._truncated and entries:
             marked += _entry(entries[0], {"truncated": True})
-            self._truncated, entries = b'"Params":' not in marked, entries[1:]
+            self._truncated, entries = not marked, entries[1:]
         return self._fill(jsontext.to_ascii(marked) + _entries(entries))
 
     def _notice(self, event: Event) -> bytes:
@@ -96,7 +96,8 @@ class DataWorks:
                 return self.failure(error(409, "the offset is not in this session; load it again", 0))
             case End("idle" | "turn" | "closed"):
                 head = b"id: %b\n" % spell(self._position) if self._position else b""
-                return self._fill(self._closing(head, _outcome(self._ending)))
+                meta = {"truncated": True} if self._truncated else {}
+                return self._fill(self._closing(head, _outcome(self._ending, meta)))
             case End("deleted" | "expired" | "not_found"):
                 return self.failure(NOT_FOUND)
             case End(reason) | Retry(_, reason):
@@ -135,7 +136,7 @@ def _entry(entry: Entry, meta: dict[str, Any]) -> bytes:
     if entry.mark in turns.FROM_CLIENT:
         return b""
     if not message.method:
-        return _HEAD % head + _outcome(entry.frame) + b"}\n\n" if entry.mark == turns.END else b""
+        return _HEAD % head + _outcome(entry.frame, meta) + b"}\n\n" if entry.mark == turns.END else b""
     meta = {"offset": offset, **meta, **({"requestId": message.id} if message.id else {})}
     params = _with_meta(jsontext.members(message.params), meta)
     return jsontext.unmask(_CALL % (*head, bytes(message.method), params))
@@ -162,16 +163,15 @@ def _with_meta(params: dict[str, Any], meta: dict[str, Any]) -> bytes:
     return msgspec.json.encode({**params, "_meta": {**jsontext.members(params.get("_meta", b"")), **meta}})
 
 
-def _outcome(ending: bytes) -> bytes:
+def _outcome(ending: bytes, meta: dict[str, Any]) -> bytes:
     """The `Result` or `Error` member for a frame that ended a turn."""
     message = _split(ending or b"{}")
+    name, body = b"Result", bytes(message.result)
     if frames.is_error(message):
-        failure = bytes(message.error)
+        name, body = b"Error", bytes(message.error)
         # The SDK's model takes only an object.
-        return jsontext.unmask(
-            b'"Error":' + (failure if failure[:1] == b"{" else b'{"message":%b}' % failure)
-        )
-    if message.result:
-        return jsontext.unmask(b'"Result":' + bytes(message.result))
-    update = jsontext.members(jsontext.members(message.params).get("update", b""))
-    return jsontext.unmask(b'"Result":{"stopReason":%b}' % bytes(update.get("stopReason", b'"end_turn"')))
+        body = body if body[:1] == b"{" else b'{"message":%b}' % body
+    elif not body:
+        update = jsontext.members(jsontext.members(message.params).get("update", b""))
+        body = b'{"stopReason":%b}' % bytes(update.get("stopReason", b'"end_turn"'))
+    return jsontext.unmask(b'"%b":%b' % (name, _with_meta(jsontext.members(body), meta) if meta else body))
