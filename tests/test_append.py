@@ -115,6 +115,20 @@ def test_a_bad_frame_is_named_by_line_and_nothing_is_stored(relay, session, bad,
     assert relay.http.get(f"/v1/sessions/{session}").status_code == 404
 
 
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (lines(TWO).replace(b"\n", b"\r"), "not CR"),
+        (lines(TWO).decode().encode("utf-16"), "UTF-16"),
+        (json.dumps(TWO).encode()[:-1] + b",]", "a comma too many"),
+        (json.dumps(TWO).encode()[:-1], "not closed"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_file_that_was_saved_wrongly_is_refused_by_its_cause(relay, session, body, cause):
+    assert cause in post(relay, session, body).json()["detail"]
+
+
 def test_an_idempotency_key_stores_once_on_any_replica(relay, other_relay, session):
     key = {"Idempotency-Key": "k"}
     with ThreadPoolExecutor(6) as pool:

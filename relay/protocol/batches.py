@@ -53,7 +53,8 @@ def _frame(text: bytes, line: int, limits: Limits) -> Frame:
     except RelayError as error:
         if at := _BYTE.search(error.detail):
             line += text.count(b"\n", 0, int(at[1]))
-        raise RelayError(error.code, f"line {line}: {error}") from None
+        hint = "; lines must end in LF or CRLF, not CR" if b"}\r{" in text else ""
+        raise RelayError(error.code, f"line {line}: {error}{hint}") from None
 
 
 def _array(text: bytes, line: int, limits: Limits) -> Iterator[Frame]:
@@ -72,8 +73,10 @@ def _array(text: bytes, line: int, limits: Limits) -> Iterator[Frame]:
             item = text[start : token.start()].lstrip()
             begin = token.start() - len(item)
             line, counted = line + text.count(b"\n", counted, begin), begin
-            if item or not empty or symbol == ord(","):
+            if item:
                 yield _frame(item.rstrip(), line, limits)
+            elif not empty or symbol == ord(","):
+                raise RelayError("invalid_frame", f"line {line}: not JSON: a comma too many in the array")
             start, empty = token.end(), False
             if symbol == ord("]"):
                 if not (rest := text[start:].lstrip()):
