@@ -1,11 +1,16 @@
-"""Debian's Chromium, driven by Playwright."""
+"""Debian's Chromium, driven by Playwright, and what its pages need: the packed client, and tokens."""
 
 import contextlib
+import subprocess
+import time
 
+import jwt
 from playwright.async_api import async_playwright, expect
 
-from tests.harness.tools import need
+from tests.harness.tools import ROOT, need
 from tests.harness.waiting import PATIENCE
+
+SECRET = "a secret for tests in browsers, and nothing else"
 
 _STAY_LOCAL = [
     "--disable-background-networking",
@@ -56,3 +61,19 @@ async def visit(context, url):
     page = await context.new_page()
     await page.goto(url)
     return page
+
+
+def install_client(folder):
+    """Pack the JavaScript client and install the package in `folder`, as its users do."""
+
+    def npm(*words):
+        command = [need("npm"), *map(str, words), "--silent", "--offline", "--no-update-notifier"]
+        return subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stdout.strip()
+
+    packed = npm("pack", ROOT / "relay/server/web")
+    npm("install", "--no-save", "--no-audit", "--prefix", folder, folder / packed)
+
+
+def token_for(*sessions, scope="read prompt", seconds=600, **claims):
+    claims |= {"exp": time.time() + seconds, "scope": scope, "sessions": sessions}
+    return jwt.encode(claims, SECRET)

@@ -151,7 +151,12 @@ export type Item = { readonly key: string } & Readonly<
       rawOutput?: unknown;
     }
   | { type: "request"; request: AgentRequest; open: boolean; result: any }
-  | { type: "ending"; stopReason: string; error: { message: string; code?: number; data?: unknown } | null }
+  | {
+      type: "ending";
+      turn: number | null;
+      stopReason: string;
+      error: { message: string; code?: number; data?: unknown } | null;
+    }
   | { type: "gap"; after: number; through: number }
   | { type: "invalid"; reason: string }
   | { type: "update"; update: { sessionUpdate: string; [field: string]: unknown } }

@@ -52,7 +52,7 @@ function changesByFrame({ id: key, offset, frame }, conversation) {
   const start = { running: true, turn: turn ?? offset, stopReason: null };
   if (ending) {
     if (!running && items.at(-1)?.type === "ending") return {};
-    const ended = [...closeRequests(items, () => true), { type: "ending", key, ...ending }];
+    const ended = [...closeRequests(items, () => true), { type: "ending", key, turn, ...ending }];
     return { items: ended, pending: [], running: false, turn: null, stopReason: ending.stopReason };
   }
   if (update?.sessionUpdate === "state_update") return update.state === "running" ? start : {};
@@ -85,9 +85,9 @@ function changesByUpdate(key, update, conversation) {
   return { items: [...items, { type: "update", key, update }] };
 }
 
-/** Content starts a turn, but not where turns start with prompts: there it is a straggler or a replay. */
+/** Content starts a turn, unless the last one was announced: then it is a straggler or a replay. */
 function startByContent({ items, running }) {
-  return running || items.findLast((item) => item.prompt) ? {} : { running: true, stopReason: null };
+  return running || items.findLast((item) => item.type === "ending")?.turn ? {} : { running: true, stopReason: null };
 }
 
 /** The relay knows what the frames cannot tell after a gap or a late start. */
