@@ -45,7 +45,9 @@ def site(redis):
         shutil.copytree(ROOT / "examples/webchat", folder, ignore=shutil.ignore_patterns("node_modules"))
         install_client(folder)
         env = {"RELAY_JWT_SECRET": SECRET, "RELAY_URL": url}
-        server = stack.process([sys.executable, "-m", "uvicorn", "app:app", "--port", port], env=env, cwd=folder)
+        server = stack.process(
+            [sys.executable, "-m", "uvicorn", "app:app", "--port", port], env=env, cwd=folder
+        )
         stack.process([sys.executable, folder / "agent.py"], env={"RELAY_REDIS": redis.url})
         server.wait_for(lambda: accepts(port), "the example app")
         yield SimpleNamespace(url=url, app=app, replicas=replicas)
@@ -120,7 +122,9 @@ async def test_going_offline_loses_nothing(site, redis, context, session):
     await expect_exactly(page, speech)
 
 
-async def test_page_does_not_sit_out_its_wait_when_it_wakes_or_the_network_returns(site, redis, context, session):
+async def test_page_does_not_sit_out_its_wait_when_it_wakes_or_the_network_returns(
+    site, redis, context, session
+):
     async def wake():
         await page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
 
@@ -132,7 +136,9 @@ async def test_page_does_not_sit_out_its_wait_when_it_wakes_or_the_network_retur
         page = await visit(context, view(site, session))
         for happening in (wake, change_network):
             await speech.shown_on(page)
-            await page.route("**/events?*", lambda route: route.fulfill(status=503, headers={"Retry-After": "900"}))
+            await page.route(
+                "**/events?*", lambda route: route.fulfill(status=503, headers={"Retry-After": "900"})
+            )
             await page.get_by_role("button", name="Cut connection").click()
             await expect(page.locator("#wire-resume")).to_contain_text("Next try in 900.0 s")
             await page.unroute("**/events?*")
@@ -216,10 +222,14 @@ async def test_example_app_keeps_two_users_apart(site, browser):
             await expect(page.locator(".agent")).to_contain_text("You said")
             await page.reload()
         for user, page in pages.items():
-            await expect(page.locator("#messages p")).to_have_text([f"{user} {words}", f"You said: {user} {words}"])
+            await expect(page.locator("#messages p")).to_have_text(
+                [f"{user} {words}", f"You said: {user} {words}"]
+            )
             await expect(page.locator("#sessions a")).to_have_text([re.compile(f"^{user}:")])
         await pages["bob"].evaluate("(hash) => (location.hash = hash)", pages["alice"].url.partition("#")[2])
-        await expect(pages["bob"].get_by_role("status")).to_have_text("the credential does not cover this session")
+        await expect(pages["bob"].get_by_role("status")).to_have_text(
+            "the credential does not cover this session"
+        )
         await expect(pages["bob"].locator("#messages p")).to_have_count(0)
 
 

@@ -83,7 +83,9 @@ async def test_newcomer_talks_to_an_agent_by_keyboard_alone(relay, redis, contex
         await expect(page.locator(".ending")).to_have_text("Stopped")
         await expect(page.get_by_label("Message")).to_be_focused()
         await expect(page.get_by_label("Message")).to_have_value("")
-        await expect(page.locator("#sessions [aria-current]")).to_contain_text(page.url.partition("session=")[2])
+        await expect(page.locator("#sessions [aria-current]")).to_contain_text(
+            page.url.partition("session=")[2]
+        )
     finally:
         worker.stop()
         await serving
@@ -96,7 +98,10 @@ async def test_turn_shows_markdown_a_folded_thought_a_diff_and_the_plan(relay, c
         session,
         prompt("Fix *it*"),
         update("agent_thought_chunk", content=text("Let me **see**")),
-        update("plan", entries=[{"content": "Look", "status": "completed"}, {"content": "Fix", "status": "pending"}]),
+        update(
+            "plan",
+            entries=[{"content": "Look", "status": "completed"}, {"content": "Fix", "status": "pending"}],
+        ),
         update("tool_call", toolCallId="t", title="Edit a.txt", status="in_progress"),
         chunk("| a |\n|---|\n| `b` &amp; c |\n\n[docs](https://example.com/)"),
     )
@@ -119,12 +124,14 @@ async def test_markdown_that_streams_ends_up_as_if_it_had_come_whole(relay, cont
     differing = await page.evaluate(
         r"""async () => {
           const { Markdown, markdown } = await import("./viewer/markdown.js");
-          const pieces = ["word ", "\n", "\n\n", "\n\n", "\r\n\r\n", "- a", "1. b", "2", "    c", "  d", "```", "> e",
-            "# f", "---", "===", "| g | h |", "|-|-|", "**", "`", "[r]", "\n\n[r]: https://example.com", " 'title'", "<i>"];
+          const pieces = ["word ", "\n", "\n\n", "\n\n", "\r\n\r\n", "- a", "1. b", "2", "    c", "  d",
+            "```", "> e", "# f", "---", "===", "| g | h |", "|-|-|", "**", "`", "[r]",
+            "\n\n[r]: https://example.com", " 'title'", "<i>"];
           let seed = 5;
           const random = (bound) => (seed = (seed * 48271) % 2147483647) % bound;
-          for (let round = 0; round < 400; round++) {
-            const text = Array.from({ length: 40 }, () => pieces[random(pieces.length)]).join("");
+          for (let round = 0; round < 200; round++) {
+            const kinds = round ? pieces.length : 8; // the first is long, and has no open fence to swallow it
+            const text = Array.from({ length: round ? 40 : 5000 }, () => pieces[random(kinds)]).join("");
             const streamed = new Markdown();
             for (let end = 0; end < text.length; end += 1 + random(6)) streamed.show(text.slice(0, end));
             if (!streamed.show(text).isEqualNode(markdown(text))) return text;
@@ -148,23 +155,45 @@ def frames_holding(value):
         {"type": "diff", "changes": [{"path": value("v2-path")}], "patch": {"text": value("patch")}},
     ]
     names = ("title", "kind", "status", "rawInput", "rawOutput")
-    tool = {name: value(name) for name in names} | {"content": content}
+    tool = update(
+        "tool_call",
+        toolCallId="t",
+        content=content,
+        locations=[{"path": value("place"), "line": value("line")}],
+    )
+    tool["params"]["update"] |= {name: value(name) for name in names}
     choice = {"title": value("field"), "description": value("help"), "enum": [value("choice")]}
     return [
         prompt(value("prompt")),
         ending(value("stop")),
         prompt("again"),
-        {"jsonrpc": "2.0", "id": 1, "error": {"message": value("error"), "data": {"reason": value("reason")}}},
+        {
+            "jsonrpc": "2.0",
+            "id": 1,
+            "error": {"message": value("error"), "data": {"reason": value("reason")}},
+        },
         prompt("and again"),
         update("session_info_update", title=value("session")),
         update("agent_thought_chunk", content=text(value("thought"))),
         update("agent_message_chunk", content=text(value("message"))),
         *(update("agent_message_chunk", content=block) for block in blocks),
-        update("tool_call", toolCallId="t", locations=[{"path": value("place"), "line": value("line")}], **tool),
+        tool,
         update("plan", entries=[{"content": value("step"), "status": value("step")}]),
+        update("notice", severity="warning", title=value("notice"), description=value("notice-text")),
         update("novelty", detail=value("novelty")),
-        request("session/request_permission", 1, toolCall={"title": value("ask")}, options=[{"name": value("option")}]),
-        request("session/request_permission", 2, title=value("v2-ask"), description=value("why"), options=value("ask")),
+        request(
+            "session/request_permission",
+            1,
+            toolCall={"title": value("ask")},
+            options=[{"name": value("option")}],
+        ),
+        request(
+            "session/request_permission",
+            2,
+            title=value("v2-ask"),
+            description=value("why"),
+            options=value("ask"),
+        ),
         request("elicitation/create", 3, message=value("question"), url=value("url")),
         request("elicitation/create", 4, requestedSchema={"properties": {"a": choice, "b": value("field")}}),
         request("novel/request", 5, detail=value("request")),
@@ -197,7 +226,9 @@ async def test_markup_in_every_field_is_shown_as_text(relay, context, session):
     assert [each for each in planted if each not in shown] == []
     await expect(page.locator("#sessions [aria-current] .id")).to_have_text(session)
     assert await page.locator(".planted, body script, #items img, #sessions img, #wire img").count() == 0
-    assert await page.locator("#items a").evaluate_all("(all) => all.map((a) => a.href)") == ["http://127.0.0.1:1/d.png"]
+    assert await page.locator("#items a").evaluate_all("(all) => all.map((a) => a.href)") == [
+        "http://127.0.0.1:1/d.png"
+    ]
     assert [url for url in asked if not re.match(rf"{relay.url}/(\?|viewer/|client\.js|v1/)", url)] == []
 
 
@@ -221,7 +252,10 @@ async def test_real_agents_sessions_are_drawn(relay, context, session, transcrip
 
 async def test_question_is_answered_with_a_form(relay, context, session):
     fields = {
-        "colour": {"type": "string", "oneOf": [{"const": "r", "title": "Red"}, {"const": "g", "title": "Green"}]},
+        "colour": {
+            "type": "string",
+            "oneOf": [{"const": "r", "title": "Red"}, {"const": "g", "title": "Green"}],
+        },
         "count": {"type": "integer"},
         "sure": {"type": "boolean", "default": True},
         "note": {"type": "string"},
@@ -253,7 +287,7 @@ async def test_long_session_opens_on_its_last_turns_and_loads_the_rest(relay, co
 
 
 async def test_reader_who_scrolls_up_is_left_there(relay, context, session):
-    append(relay, session, chunk("first\n\n" + "line\n\n" * 100))
+    append(relay, session, chunk("first\n\n" + "line\n\n" * 500))
     page = await view(context, relay, session)
     await page.locator("#scroller").press("Home")
     await expect(page.get_by_text("first", exact=True)).to_be_in_viewport()

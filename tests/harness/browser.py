@@ -40,7 +40,9 @@ async def chromium():
 @contextlib.asynccontextmanager
 async def visitor(browser, **options):
     """A browser profile of its own. A script's uncaught error, or a breach of the page's policy, fails it."""
-    context = await browser.new_context(**{"viewport": {"width": 1280, "height": 800}, **options})
+    # With no GPU, an animation keeps a core busy.
+    defaults = {"viewport": {"width": 1280, "height": 800}, "reduced_motion": "reduce"}
+    context = await browser.new_context(**defaults | options)
     context.set_default_timeout(PATIENCE * 1000)
     faults = []
 

@@ -12,7 +12,8 @@ export function attachment(block) {
     return element("img.attachment", { src: `data:${mimeType};base64,${asText(data)}`, alt: "An attached image" });
   }
   if (type === "resource_link") {
-    return element("p.attachment", {}, link(block.uri, asText(block.title ?? block.name ?? block.uri)));
+    const name = link(block.uri, asText(block.title ?? block.name));
+    return element("p.attachment", {}, name, " ", element("span.hint", {}, asText(block.uri)));
   }
   if (type === "resource") return folded(asText(block.resource?.uri), block.resource?.text ?? block);
   return folded(`Content of type ${asText(type)}`, block);

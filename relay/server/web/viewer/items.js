@@ -1,7 +1,7 @@
 // A view for each type of item. A view has a `node`, and one that can grow has `update`.
 
 import { attachment, folded, isText, toolContent } from "./content.js";
-import { element, setChildren } from "./dom.js";
+import { asText, element, setChildren } from "./dom.js";
 import { Markdown } from "./markdown.js";
 import { requestView } from "./requests.js";
 
@@ -44,7 +44,7 @@ export function viewOf(item, above, reply) {
     case "invalid":
       return { node: notice("warning", "An entry was no frame, and was skipped", item.reason) };
     default:
-      return { node: folded(item.update.sessionUpdate, item.update) };
+      return { node: otherUpdate(item.update) };
   }
 }
 
@@ -115,12 +115,18 @@ function ending({ stopReason, error }) {
   }
   const reason = FAILURES.get(stopReason) ?? (stopReason === "error" ? "The turn failed" : `The turn failed: ${stopReason}`);
   const errorId = error.data?.errorId;
-  return notice("danger.failure", reason, error.message + (typeof errorId === "string" ? ` (error id ${errorId})` : ""));
+  return notice("danger", reason, error.message + (typeof errorId === "string" ? ` (error id ${errorId})` : ""));
 }
 
 function gap({ after, through }) {
   const range = after ? `after offset ${after}, up to ${through},` : `up to offset ${through}`;
   return notice("warning", "Part of this session is missing", `The frames ${range} are no longer in the log.`);
+}
+
+function otherUpdate(update) {
+  const { sessionUpdate, severity, title, description } = update;
+  if (sessionUpdate !== "notice") return folded(sessionUpdate, update);
+  return notice(severity === "error" ? "danger" : severity === "warning" ? "warning" : "plain", asText(title), asText(description));
 }
 
 function notice(tone, title, text) {

@@ -8,12 +8,15 @@ parser.linkify.set({ fuzzyLink: false, fuzzyEmail: false }); // README.md is no 
 
 // More text can still change the last block, and through that the one before it.
 const OPEN_BLOCKS = 2;
+// A very long text is bound in sheaves, which the browser lays out only when they come into view.
+const SHEAF_BLOCKS = 100;
 
 /** A text that grows. Only its last blocks are parsed and drawn again. */
 export class Markdown {
   node = element("div.markdown");
   #text = "";
   #settledLength = 0;
+  #looseNodes = [];
   #openNodes = [];
 
   show(text) {
@@ -32,9 +35,15 @@ export class Markdown {
     const blocks = build(tokens, document.createDocumentFragment());
     const starts = tokens.filter((token) => token.level === 0 && token.nesting >= 0);
     const settled = found.references ? 0 : Math.max(0, starts.length - OPEN_BLOCKS);
-    this.#openNodes = [...blocks.children].slice(settled);
+    this.#openNodes = [...blocks.children];
+    this.#looseNodes = this.#looseNodes.concat(this.#openNodes.splice(0, settled));
     if (settled) this.#settledLength += startOfLine(rest, starts[settled].map[0]);
     this.node.append(blocks);
+    while (this.#looseNodes.length >= 2 * SHEAF_BLOCKS) {
+      const sheaf = element("div.sheaf");
+      this.#looseNodes[0].before(sheaf);
+      sheaf.append(...this.#looseNodes.splice(0, SHEAF_BLOCKS));
+    }
     return this.node;
   }
 
@@ -42,6 +51,7 @@ export class Markdown {
     this.node.replaceChildren();
     this.#text = "";
     this.#settledLength = 0;
+    this.#looseNodes = [];
   }
 }
 
