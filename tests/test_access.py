@@ -7,10 +7,12 @@ import pytest
 from relay.server.actions import ACTIONS
 from relay.server.routes import ROUTES
 from tests.harness.credentials import ALL_SCOPES, OTHER_SECRET, SECRET, bearer, token
-from tests.harness.streams import append, ask, chunk, ending, prompt, read
+from tests.harness.streams import append, ask, chunk, ending, frames_of, prompt, read
 from tests.harness.waiting import wait_until
 
 ALLOW = {"outcome": {"outcome": "selected", "optionId": "allow"}}
+DISMISS = {"PermissionRequestId": "7", "Outcome": {"Outcome": "cancelled"}}
+HI = {"Type": "text", "Text": "Hi"}
 ONE = "/v1/sessions/{id}"
 
 # Written out, not read from ROUTES, so that a route's scope cannot change unnoticed.
@@ -31,6 +33,15 @@ GUARDED = {
     ("POST", f"{ONE}/reply"): ("prompt", "asking", lambda s: {"id": 7, "result": ALLOW}),
     ("POST", "/LoadAgentSession"): ("read", "idle", lambda s: {"Params": {"SessionId": s}}),
     ("action", "LoadAgentSession"): ("read", "idle", lambda s: {"SessionId": s}),
+    ("action", "ListAgentSessions"): ("read", "listed", lambda s: {"SessionId": s}),
+    ("action", "CreateAgentSession"): (
+        "prompt",
+        "unnamed",
+        lambda s: {"Meta": {"Agent": {"AgentName": "a"}}},
+    ),
+    ("action", "PromptAgentSession"): ("prompt", "idle", lambda s: {"SessionId": s, "Prompt": [HI]}),
+    ("action", "CancelAgentSession"): ("prompt", "asking", lambda s: {"SessionId": s}),
+    ("action", "ReplyAgentSession"): ("prompt", "asking", lambda s: {"SessionId": s, **DISMISS}),
 }
 PUBLIC = {
     "/healthz": "/healthz",
@@ -50,7 +61,7 @@ every_route = pytest.mark.parametrize("route", GUARDED, ids=" ".join)
 
 @pytest.fixture(scope="module")
 def guarded(shared_stack, redis):
-    return shared_stack.relay(redis, jwt_secret=SECRET, log_level="debug", queue_timeout=1)
+    return shared_stack.relay(redis, jwt_secret=SECRET, log_level="debug", queue_timeout=0.01, lease=0.01)
 
 
 def send(relay, route, session, headers=None, **query):
@@ -89,6 +100,8 @@ def test_only_the_right_token_gets_in(guarded, route, session):
     scope, needs, _ = GUARDED[route]
     prepare(guarded, route, session)
     before = state(guarded, session)
+    # A list is not refused but empty, and an unnamed session is made under the token's own prefix.
+    elsewhere = 200 if needs == "listed" else 403
     refused = {
         "none": ({}, 401),
         "not a token": ({"Authorization": "Bearer abc"}, 401),
@@ -96,8 +109,9 @@ def test_only_the_right_token_gets_in(guarded, route, session):
         "wrongly signed": (bearer(key=OTHER_SECRET), 401),
         "unsigned": (bearer(key=None, algorithm="none"), 401),
         "wrong scope": (bearer(ALL_SCOPES.replace(scope, "")), 403),
-        "wrong session": (bearer(sessions=[session[:-1], f"{session}x*"]), 200 if needs == "listed" else 403),
-        "no sessions": (bearer(sessions=[]), 200 if needs == "listed" else 403),
+        "wrong session": (bearer(sessions=[session[:-1], f"{session}x"]), elsewhere),
+        "wrong prefix": (bearer(sessions=["other-*"]), 200 if needs == "unnamed" else elsewhere),
+        "no sessions": (bearer(sessions=[]), elsewhere),
     }
     for case, (headers, status) in refused.items():
         response = send(guarded, route, session, headers)
@@ -105,9 +119,15 @@ def test_only_the_right_token_gets_in(guarded, route, session):
         assert session not in response.text and "private" not in response.text, case
     assert state(guarded, session) == before
 
-    response = send(guarded, route, session, bearer(scope, [session]))
+    response = send(
+        guarded, route, session, bearer(scope, [f"{session}*" if needs == "unnamed" else session])
+    )
     assert response.is_success, response.text
     assert '"Error"' not in response.text or "no_worker" in response.text
+    if needs == "unnamed":
+        made = response.json()["JsonRpcResponse"]["Result"]["SessionId"]
+        assert made.startswith(session)
+        session = made
     assert (state(guarded, session) == before) == (scope == "read")
 
 
@@ -123,10 +143,10 @@ def test_a_token_in_a_cookie_or_the_query_can_only_read(guarded, route, session)
 @every_route
 def test_a_session_out_of_reach_answers_the_same_whether_or_not_it_exists(guarded, route, session):
     def answer():
-        response = send(guarded, route, session, bearer(sessions=["mine-*"]) | {"X-Request-Id": "same"})
+        response = send(guarded, route, session, bearer(sessions=["mine"]) | {"X-Request-Id": "same"})
         document = response.json() if response.content else {}
         document.pop("RequestId", None)
-        document.get("JsonRpcResponse", {}).pop("Id", None)
+        document = document.get("JsonRpcResponse", {}).get("Result", document)
         return response.status_code, {**response.headers, "date": ""}, document
 
     missing = answer()
@@ -165,6 +185,23 @@ def test_a_token_uses_only_its_own_worker_pools(guarded, session):
     assert create("cheap", agents=["cheap"]) == 201
     path = f"/v1/sessions/{session}-dear/prompt"
     assert guarded.http.post(path, json={"prompt": "Hi"}, headers=bearer(agents=["cheap"])).status_code == 403
+
+
+def test_only_the_token_says_who_is_speaking(guarded, session):
+    claimed = {"relay": {"sub": "boss"}}
+    for subject in ("ann", None):
+        name, headers = f"{session}-{subject}", bearer(sub=subject)
+        append(guarded, name, prompt("Hi"), ask(), headers=headers)
+        reply = {"id": 7, "result": {**ALLOW, "_meta": claimed}}
+        guarded.http.post(f"/v1/sessions/{name}/reply", json=reply, headers=headers).raise_for_status()
+        append(guarded, name, ending(), headers=headers)
+        params = {"SessionId": name, "Prompt": [HI], "Meta": {**claimed, "Relay": claimed["relay"]}}
+        guarded.http.post(
+            "/", json={"Params": params}, headers={"x-acs-action": "PromptAgentSession", **headers}
+        )
+        frames = frames_of(read(guarded, name, headers))
+        speakers = [each.get("_meta", {}).get("relay") for each in (frames[2]["result"], frames[4]["params"])]
+        assert speakers == [subject and {"sub": subject}] * 2
 
 
 def test_no_cache_keeps_an_answer_to_a_cookie(guarded, session):

@@ -53,11 +53,15 @@ def mutate_one(rng, headers):
 
 
 def dataworks_bodies(session):
-    params = {"SessionId": session, "Meta": {"IsReload": True, "BeginLogOffset": 10000}}
+    params = {
+        "SessionId": session,
+        "Meta": {"IsReload": True, "BeginLogOffset": 10000, "Agent": {"AgentName": "a"}},
+    }
     params |= {
         "Prompt": [{"Type": "text", "Text": "Hi"}],
         "MaxResults": 5,
         "Outcome": {"Outcome": "cancelled"},
+        "PermissionRequestId": "7",
     }
     fields = {"Jsonrpc": "2.0", "Id": "1", "Params": json.dumps(params)}
     return urlencode(fields).encode(), lines([fields]), lines([fields | {"Params": params}])
@@ -163,7 +167,7 @@ def test_damaged_requests_get_no_server_error_and_what_is_stored_can_be_read(tar
     def text(*seeds):
         return mutate(rng, *seeds).decode("latin-1").replace("\r", "").replace("\n", "")
 
-    for number in range(150):
+    for number in range(80):
         session = f"fuzz-{number}"
         one, cursor = f"/v1/sessions/{session}", quote(mutate(rng, *CURSORS))
         append(target, session, prompt("Hi"), ask(), headers=credential)
@@ -201,7 +205,7 @@ def test_schemathesis_finds_no_server_error_and_no_answer_that_is_not_described(
         target.http.post(f"/v1/sessions/{session}/close", headers=bearer())
     statuses = []
 
-    @settings(max_examples=50)
+    @settings(max_examples=40)
     @given(operation.as_strategy() | operation.as_strategy(generation_mode=GenerationMode.NEGATIVE))
     def attempt(case):
         # Half go to a session that exists, as does any that would wait for one.

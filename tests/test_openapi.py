@@ -73,7 +73,7 @@ def test_a_session_from_creation_to_deletion_is_answered_as_described(relay, ses
         return response
 
     one = "/v1/sessions/{id}"
-    load = {"Params": {"SessionId": session}}
+    load = {"Params": {"SessionId": session, "Meta": {"Agent": {"AgentName": session}}}}
     allow = {"id": 7, "result": {"outcome": {"outcome": "selected", "optionId": "allow"}}}
     once = {"Idempotency-Key": "k"}
     call("GET", one, 404)
@@ -99,6 +99,9 @@ def test_a_session_from_creation_to_deletion_is_answered_as_described(relay, ses
     call("POST", "/LoadAgentSession", 200, json=load)
     call("POST", "/", 200, json=load, headers={"x-acs-action": "LoadAgentSession"})
     call("POST", "/", 404, json=load)
+    for action in ("ListAgentSessions", "CreateAgentSession", "CancelAgentSession", "ReplyAgentSession"):
+        call("POST", "/", 200, json=load, headers={"x-acs-action": action})
+    call("POST", "/", 404, headers={"x-acs-action": "CancelAgentSession"})
     call("POST", f"{one}/close", 200)
     assert parse(call("GET", f"{one}/events", 200).content)[-1].json["reason"] == "closed"
     call("GET", f"{one}/events", 204, headers={"Last-Event-ID": str(tail)})
