@@ -17,7 +17,7 @@ from relay.store.health import health
 
 logger = logging.getLogger("relay")
 
-GATHER_SECONDS = 0.001  # the longest that an append waits to share a write with others
+GATHER_SECONDS = 0.002  # the longest that an append waits to share a write with others
 _WATCH_SECONDS = 1.0
 
 

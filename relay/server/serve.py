@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import math
 import resource
@@ -63,6 +64,7 @@ class Server(uvicorn.Server):
             except OSError as error:
                 raise ValueError(f"--metrics-port {settings.metrics_port}: {error.strerror}") from None
         _allow_many_sockets()
+        _collect_less_often()
         logger.info("Listening on %s", self.url)
         await self.serve([self._listener])
 
@@ -118,6 +120,12 @@ def _listen(settings: Settings) -> socket.socket:
             socket.IPPROTO_TCP, option, min(math.ceil(settings.stall_timeout * 1000), 2**31 - 1)
         )
     return listener
+
+
+def _collect_less_often() -> None:
+    """By default each page of a replay sets off several collections, which find nothing."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def _allow_many_sockets() -> None:
