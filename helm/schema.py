@@ -41,8 +41,9 @@ def at(path, schema):
     return schema
 
 
-def rule(description, condition, consequence):
-    return {"description": description, "if": condition, "then": consequence}
+def either(description, *ways_out):
+    """Not if and then, because Helm's message for anyOf names each value that could be changed."""
+    return {"description": description, "anyOf": [at(path, schema) for path, schema in ways_out]}
 
 
 def setting(name):
@@ -85,6 +86,7 @@ POD = {
 }
 
 VALUES = only(
+    *("image", "settings", "auth", "redis", "resources", "service"),
     # Helm passes these two to a chart that is another's dependency.
     **{"global": MAPPING, "enabled": SWITCH},
     **POD,
@@ -143,55 +145,30 @@ VALUES = only(
     dashboard=only(enabled=SWITCH, labels=LABELS, annotations=LABELS),
 )
 
-ON = {"const": True}
+# fmt: off
+ON, OFF, ZERO = {"const": True}, {"const": False}, {"const": 0}
 RULES = [
-    *(
-        rule("An anonymous relay has no credentials.", at("auth.anonymous", ON), at(f"auth.{path}", EMPTY))
-        for path in ("jwtSecret.existingSecret", "jwksUrl", "accessKeys.existingSecret")
-    ),
-    *(
-        rule(
-            "A certificate needs a rediss URL.",
-            at(f"redis.{name}.existingSecret", FILLED),
-            at("redis.url", matching("^rediss")),
-        )
-        for name in ("ca", "clientCertificate")
-    ),
-    rule(
-        "A Sentinel password needs a Sentinel URL.",
-        at("redis.sentinelPassword.existingSecret", FILLED),
-        at("redis.url", matching(r"^rediss?\+sentinel")),
-    ),
-    rule(
-        "The bundled Redis has no replica to wait for.",
-        at("redis.url", EMPTY),
-        {
-            "allOf": [
-                at("settings.min-replicas", {"const": 0}),
-                at("workers", {"items": at("settings.min-replicas", {"const": 0})}),
-            ]
-        },
-    ),
-    rule(
-        "The chart's NetworkPolicy does not cover an outside Redis.",
-        at("redis.url", FILLED),
-        at("networkPolicy.redisFrom", {"maxItems": 0}),
-    ),
-    rule("An Ingress needs a host.", at("ingress.enabled", ON), at("ingress.host", FILLED)),
-    rule(
-        "A route needs a Gateway.", at("httpRoute.enabled", ON), at("httpRoute.parentRefs", {"minItems": 1})
-    ),
-    rule(
-        "An autoscaler needs a target.",
-        at("autoscaling.enabled", ON),
-        {"anyOf": [at("autoscaling.cpu", whole(1)), at("autoscaling.openStreams", whole(1))]},
-    ),
-    rule(
-        "The alerts select the job that the ServiceMonitor makes.",
-        at("prometheusRule.enabled", ON),
-        at("serviceMonitor.enabled", ON),
-    ),
+    *(either("An anonymous relay has no credentials.", ("auth.anonymous", OFF), (f"auth.{path}", EMPTY))
+      for path in ("jwtSecret.existingSecret", "jwksUrl", "accessKeys.existingSecret")),
+    *(either("A certificate needs a rediss URL.",
+             (f"redis.{name}.existingSecret", EMPTY), ("redis.url", matching("^rediss")))
+      for name in ("ca", "clientCertificate")),
+    either("A Sentinel password needs a Sentinel URL.",
+           ("redis.sentinelPassword.existingSecret", EMPTY), ("redis.url", matching(r"^rediss?\+sentinel"))),
+    *(either("The bundled Redis has no replica to wait for.", ("redis.url", FILLED), way_out)
+      for way_out in (("settings.min-replicas", ZERO),
+                      ("workers", {"items": at("settings.min-replicas", ZERO)}))),
+    either("The chart's NetworkPolicy does not cover an outside Redis.",
+           ("redis.url", EMPTY), ("networkPolicy.redisFrom", {"maxItems": 0})),
+    either("An Ingress needs a host.", ("ingress.enabled", OFF), ("ingress.host", FILLED)),
+    either("A route needs a Gateway.", ("httpRoute.enabled", OFF), ("httpRoute.parentRefs", {"minItems": 1})),
+    either("An autoscaler needs a target.",
+           ("autoscaling.enabled", OFF),
+           ("autoscaling.cpu", whole(1)), ("autoscaling.openStreams", whole(1))),
+    either("The alerts select the job that the ServiceMonitor makes.",
+           ("prometheusRule.enabled", OFF), ("serviceMonitor.enabled", ON)),
 ]
+# fmt: on
 
 
 def render():

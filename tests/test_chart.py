@@ -1,6 +1,7 @@
 """The Helm chart: what it renders, what it refuses, and what a real API server makes of it."""
 
 import json
+import re
 import runpy
 import tomllib
 
@@ -93,6 +94,13 @@ def test_defaults_pass_a_strict_dry_run_even_under_the_longest_name(cluster):
 def test_example_passes_a_strict_dry_run(cluster, example):
     done = dry_run(cluster, "--values", example)
     assert done.returncode == 0, done.stderr
+
+
+def test_values_in_the_manual_pass_a_strict_dry_run(cluster):
+    blocks = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/deploying.md").read_text(), re.DOTALL)
+    no_user_ids = ("--set", "podSecurityContext=null,redis.bundled.podSecurityContext=null")
+    done = dry_run(cluster, *no_user_ids, values=yaml.safe_load("".join(blocks)))
+    assert done.returncode == 0 and "relay-worker-coder" in done.stdout, done.stderr
 
 
 def test_the_dry_run_does_catch_a_privileged_pod_and_an_unknown_field(cluster):

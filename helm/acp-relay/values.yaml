@@ -93,7 +93,7 @@ priorityClassName: ""
 nodeSelector: {}
 tolerations: []
 affinity: {}
-# Without any, pods are spread over nodes and zones where that is possible.
+# Without any, pods are spread over nodes where that is possible.
 topologySpreadConstraints: []
 
 service:

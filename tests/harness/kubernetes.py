@@ -6,7 +6,6 @@ import json
 import os
 import re
 import secrets
-import shutil
 import ssl
 import subprocess
 import sys
@@ -208,9 +207,10 @@ class Pod(Process):
         """What the images have on their PATH."""
         programs = {"relay": f'{sys.executable} -m relay "$@"', "python": f'{sys.executable} "$@"'}
         if "redis" in self.ports:
-            client = shutil.which("redis-cli") or need("valkey-cli")
-            programs["redis-server"] = f'{redis_server()} "$@" --bind 127.0.0.1'
-            programs["redis-cli"] = f'{client} -p {self.ports["redis"]} "$@"'
+            stem = redis_server().removesuffix("-server")
+            programs["redis-server"] = f'{stem}-server "$@" --bind 127.0.0.1'
+            programs["redis-cli"] = f'{stem}-cli -p {self.ports["redis"]} "$@"'
+            programs["redis-check-rdb"] = f'{stem}-check-rdb "$@"'
         (folder / "bin").mkdir()
         for name, command in programs.items():
             (folder / "bin" / name).write_text(f"#!/bin/sh\nexec {command}\n")

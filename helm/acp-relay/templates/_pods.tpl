@@ -64,13 +64,12 @@ template:
       {{- with $values.topologySpreadConstraints }}
       {{- toYaml . | nindent 6 }}
       {{- else }}
-      {{- range list "kubernetes.io/hostname" "topology.kubernetes.io/zone" }}
-      - topologyKey: {{ . }}
+      {{- /* Not zones too: the scheduler skips every constraint on a node that lacks one's label. */}}
+      - topologyKey: kubernetes.io/hostname
         maxSkew: 1
         whenUnsatisfiable: ScheduleAnyway
         matchLabelKeys: [pod-template-hash]
         labelSelector:
           matchLabels: {{- toYaml $selector | nindent 12 }}
-      {{- end }}
       {{- end }}
 {{- end }}

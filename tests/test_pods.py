@@ -1,0 +1,185 @@
+"""The chart's pods, run as local processes, and the runbooks that an operator follows on them."""
+
+import json
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+from tests.harness.kubernetes import CHART, EXAMPLES, Node, render, run
+from tests.harness.streams import append, chunk, names_of, open_stream, read, texts_of
+from tests.harness.tools import ROOT, TOOLS, need, npm_package
+from tests.harness.topologies import Sentinel
+from tests.harness.waiting import PATIENCE, wait_until
+
+SECRETS = {
+    "relay-credentials": {"jwt-secret": "a secret with spaces, saved by an editor\r\n"},
+    "redis-credentials": {"redis-password": "it's $(odd) \"--", "sentinel-password": "watchman"},
+    "model-keys": {"MODEL_KEY": "none"},
+}
+
+
+def start_release(stack, *words, values=None, **options):
+    node = Node(stack, render(*words, values=values), SECRETS, **options)
+    return node, node.start("StatefulSet/relay-redis"), node.start("Deployment/relay")
+
+
+def sign_in(replica):
+    minted = replica.execute("relay", "token", "--scope", "read,publish,prompt", "--session", "*")
+    assert minted.returncode == 0, minted.stderr
+    replica.http.headers["Authorization"] = f"Bearer {minted.stdout.strip()}"
+    return {"Authorization": replica.http.headers["Authorization"]}
+
+
+def helm_test(node):
+    pod = node.pod("Pod/relay-test")
+    done = pod.execute(*pod.command)
+    assert done.returncode == 0, done.stderr
+
+
+def inside(name, pod):
+    """A shell function that does what `kubectl exec` does."""
+    variables = shlex.join(f"{key}={value}" for key, value in pod.env.items())
+    return f'{name}() {{ (cd {pod.cwd or pod.folder} && env {variables} "$@"); }}\n'
+
+
+def shell(script, folder):
+    command = ["bash", "-ec", script]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=PATIENCE * 2)
+
+
+def runbook(heading):
+    """The shell blocks under a heading of docs/operating.md."""
+    page = (ROOT / "docs/operating.md").read_text()
+    return re.findall(r"```sh\n(.*?)```", page.split(f"### {heading}\n")[1].split("\n#")[0], re.DOTALL)
+
+
+async def test_default_install_streams_a_frame_and_drains(stack, tmp_path):
+    node, redis, replica = start_release(stack)
+    config = redis.execute("redis-cli", "config", "get", "appendonly", "maxmemory-policy").stdout.split()
+    assert dict(zip(config[::2], config[1::2], strict=True)) == {
+        "appendonly": "yes",
+        "maxmemory-policy": "noeviction",
+    }
+    assert "NOAUTH" in redis.execute("env", "-u", "REDISCLI_AUTH", "redis-cli", "ping").stdout
+    assert replica.http.get("/v1/sessions").status_code == 401
+    assert replica.get("http", "/metrics").status_code == 404
+    assert "relay_redis_up 1" in replica.get("metrics", "/metrics").text
+    helm_test(node)
+
+    need("curl")
+    notes = run("helm", "install", "relay", CHART, "--dry-run=client").stdout.split("stream it back:")[1]
+    steps = "\n".join(line for line in notes.splitlines() if line.startswith("  "))
+    steps = re.sub(r"kubectl .*? exec deployment/relay --", "in_relay", replica.here(steps))
+    followed = shell(inside("in_relay", replica) + "export no_proxy='*'\n" + steps, tmp_path)
+    assert re.search(r'^data: .*"text":"Hello"', followed.stdout, re.MULTILINE), followed
+
+    async with open_stream(replica, "hello", sign_in(replica)) as stream:
+        await stream.until("live")
+        append(replica, "hello", chunk("live"))
+        assert texts_of([await stream.until("frame")]) == ["live"]
+        replica.popen.terminate()
+        wait_until(lambda: not replica.passes("readinessProbe"))
+        assert replica.passes("livenessProbe")
+    grace = node.objects["Deployment/relay"]["spec"]["template"]["spec"]["terminationGracePeriodSeconds"]
+    assert replica.popen.wait(grace) == 0
+    assert all(json.loads(line)["message"] for line in replica.output().splitlines())
+
+
+def test_replica_reaches_sentinel_over_tls_with_existing_secrets(stack):
+    redis = Sentinel(stack, sentinels=1, tls=True, password="secret", sentinel_password="watchman")
+    tls = redis.tls
+    files = {"ca.crt": tls.ca, "tls.crt": tls.cert, "tls.key": tls.key}
+    keys = [{"id": "key", "secret": "s" * 32, "scope": "read", "sessions": ["*"]}]
+    secrets = {
+        "redis": {key: Path(path).read_text() for key, path in files.items()}
+        | {"redis-password": "secret", "sentinel-password": "watchman"},
+        "keys": {"access-keys.json": json.dumps(keys)},
+    }
+    names = ("password", "sentinelPassword", "ca", "clientCertificate")
+    url = f"rediss+sentinel://127.0.0.1:{redis.sentinels[0].port}/{redis.NAME}"
+    values = {
+        "redis": {"url": url} | {name: {"existingSecret": "redis"} for name in names},
+        "auth": {"accessKeys": {"existingSecret": "keys"}},
+    }
+    node = Node(stack, render(values=values), secrets)
+    assert node.start("Deployment/relay").passes("readinessProbe")
+    helm_test(node)
+
+
+async def test_rendered_worker_completes_a_prompt(stack):
+    npm_package("@agentclientprotocol/sdk")
+    paths = {"/opt/agent": str(TOOLS / "npm")}
+    node, _, replica = start_release(stack, "--values", EXAMPLES / "workers.yaml", image_paths=paths)
+    worker = node.start("Deployment/relay-worker-example")
+    headers = sign_in(replica)
+    session = replica.http.post("/v1/sessions", json={"agent": "example"}).json()["sessionId"]
+    replica.http.post(f"/v1/sessions/{session}/prompt", json={"prompt": "Hello"}).raise_for_status()
+    async with open_stream(replica, session, headers, until="turn") as stream:
+        while (frame := (await stream.until("frame")).json).get("method") != "session/request_permission":
+            assert "error" not in frame
+        assert 'relay_worker_running_turns{agent="example"} 1' in worker.get("metrics", "/metrics").text
+        worker.popen.terminate()  # as in an upgrade: the turn goes on, and the kubelet must let it
+        wait_until(
+            lambda: 'relay_worker_draining{agent="example"} 1' in worker.get("metrics", "/metrics").text
+        )
+        assert worker.passes("livenessProbe")
+        outcome = {"outcome": "selected", "optionId": frame["params"]["options"][0]["optionId"]}
+        reply = {"id": frame["id"], "result": {"outcome": outcome}}
+        replica.http.post(f"/v1/sessions/{session}/reply", json=reply).raise_for_status()
+        events = await stream.rest()
+    assert events[-2].json["result"]["stopReason"] == "end_turn"
+    assert worker.popen.wait(PATIENCE) == 0
+
+
+def test_operator_frees_a_full_redis_by_the_runbook(stack, tmp_path):
+    small = {"redis": {"bundled": {"resources": {"limits": {"memory": "15Mi"}}}}}
+    _, redis, replica = start_release(stack, values=small)
+    sign_in(replica)
+    append(replica, "wanted", chunk("kept"))
+
+    def write(session, size):
+        return replica.http.post(f"/v1/sessions/{session}/frames", json=chunk("x" * size)).status_code
+
+    wait_until(lambda: write("runaway", 200_000) == 507)
+    # Redis hovers at its limit as buffers come and go. This keeps it over.
+    assert redis.execute("redis-cli", "-e", "config", "set", "maxmemory", "6mb").returncode == 0
+    assert write("wanted", 1) == 507
+    assert texts_of(read(replica, "wanted")) == ["kept"]
+
+    given = inside("in_relay", replica) + "SESSION=runaway\n"
+    look, delete = (given + block for block in runbook("RelayRedisNearlyFull"))
+    found = shell(look, tmp_path)
+    assert found.returncode == 0, found.stderr
+    assert [line.split()[0] for line in found.stdout.splitlines()[:3]] == ["SESSION", "runaway", "wanted"]
+    assert shell(delete, tmp_path).returncode == 0
+    assert (write("wanted", 1), write("runaway", 1)) == (200, 410)
+
+
+def test_operator_backs_up_and_restores_by_the_runbook(stack, tmp_path):
+    _, redis, replica = start_release(stack)
+    sign_in(replica)
+    back_up, restore = (inside("in_redis", redis) + runbook(heading)[0] for heading in ("Back up", "Restore"))
+    saved = append(replica, "chat", chunk("saved"))["offset"]
+    redis.execute("redis-cli", "config", "set", "repl-diskless-sync-delay", "0")  # only to save the wait
+    assert shell(back_up, tmp_path).returncode == 0
+    lost = append(replica, "chat", chunk("lost"))["offset"]
+
+    whole = (tmp_path / "backup.rdb").read_bytes()
+    (tmp_path / "backup.rdb").write_bytes(whole[:-30])
+    assert shell(restore, tmp_path).returncode != 0
+    assert texts_of(read(replica, "chat")) == ["saved", "lost"]
+
+    (tmp_path / "backup.rdb").write_bytes(whole)
+    assert shell(restore, tmp_path).returncode == 0
+    redis.popen.wait(PATIENCE)
+    redis.start()
+    wait_until(lambda: replica.http.get("/v1/sessions/chat").is_success)
+    assert "reset" not in names_of(read(replica, "chat", after=saved))
+    ahead = read(replica, "chat", after=lost)
+    assert (names_of(ahead)[0], texts_of(ahead)) == ("reset", ["saved"])
+
+    wait_until(lambda: replica.http.post("/v1/sessions/chat/frames", json=chunk("new")).is_success)
+    redis.kill()
+    redis.start()
+    assert texts_of(read(replica, "chat")) == ["saved", "new"]
