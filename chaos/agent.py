@@ -1,0 +1,87 @@
+"""A writing process, run as a script: `agent.py JOURNAL SEED RATE URL [SESSION...]`.
+
+With sessions it writes turns into them with a Publisher. With none it is a Worker, and answers prompts.
+It notes each write in its journal before sending it, so that the record outlives a SIGKILL.
+"""
+
+import asyncio
+import itertools
+import json
+import logging
+import os
+import random
+import signal
+import sys
+import time
+
+import relay
+
+journal_path, seed, rate, url, *sessions = sys.argv[1:]
+journal = os.open(journal_path, os.O_WRONLY | os.O_APPEND)
+rng = random.Random(seed)
+attempts = (f"{os.getpid()}.{number}" for number in itertools.count())
+
+
+def note(what, session, *labels):
+    os.write(
+        journal, json.dumps([what, session, str(os.getpid()), time.monotonic(), labels]).encode() + b"\n"
+    )
+
+
+async def write(turn, attempt):
+    count, number = rng.randint(20, 200), 0
+    while number < count:
+        labels = [f"{attempt} {number + n}" for n in range(rng.randint(1, 12))]
+        number += len(labels)
+        note("sent", turn.session_id, *labels)
+        for label in labels:
+            await turn.text(label)
+        pause = asyncio.create_task(asyncio.sleep(len(labels) / float(rate)))
+        if rng.random() < 0.5 or number >= count:  # otherwise frames pile up behind a fault
+            await turn.flush()
+            note("acknowledged", turn.session_id, attempt)
+        await pause
+    note("sent", turn.session_id, f"{attempt} end")
+
+
+async def publish(publisher, session, stopping):
+    while not stopping.is_set():
+        attempt = next(attempts)
+        try:
+            async with publisher.turn(session) as turn:
+                await write(turn, attempt)
+            note("acknowledged", session, attempt)
+        except relay.RelayError as error:
+            refused(session, error)
+            await asyncio.sleep(0.3)
+
+
+def refused(session, error):
+    if error.code not in ("lease_held", "turn_ended"):
+        raise error
+    note("stopped", session)
+
+
+async def answer(turn):
+    try:
+        await write(turn, f"{turn.prompt_text.split()[0]}/{next(attempts)}")
+    except relay.RelayError as error:
+        refused(turn.session_id, error)
+    except asyncio.CancelledError:
+        note("stopped", turn.session_id)
+        raise
+
+
+async def main():
+    stopping, worker = asyncio.Event(), None if sessions else relay.Worker("chaos", url)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, worker.stop if worker else stopping.set)
+    note("ready", None)
+    if worker:
+        return await worker.serve(answer)
+    async with relay.Publisher(url) as publisher:
+        await asyncio.gather(*(publish(publisher, session, stopping) for session in sessions))
+
+
+logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+logging.getLogger("httpx2").setLevel(logging.WARNING)
+asyncio.run(main())

@@ -1,0 +1,237 @@
+"""The promise, as pure functions of the evidence.
+
+Two comparisons make it: the log against what the writers sent, and each reader's history against the log.
+"""
+
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+from chaos.evidence import Frame, Gap, Refused, Reset
+
+VIOLATIONS = {
+    "lost": "frames lost without notice",
+    "repeated": "frames repeated",
+    "out_of_order": "frames out of order",
+    "foreign": "frames that were not sent so",
+    "stale": "rolled-back frames kept without a reset",
+    "false_gap": "false gaps",
+    "false_reset": "false resets",
+    "unended": "turns that never ended",
+    "ended_twice": "turns with a second or a wrong ending",
+    "rerun": "prompts run twice",
+    "failure": "crashes and final refusals",
+}
+ALLOWED = {
+    "gap": "true gaps",
+    "reset": "true resets",
+    "rolled_back": "acknowledged frames lost in a failover, with no Publisher to repair them",
+    "rerun_after_failover": "prompts run again since a failover lost their start",
+}
+REPAIR_SECONDS = 5.0
+"""A Publisher that goes on for this long after a failover has no excuse."""
+
+
+class Finding(NamedTuple):
+    kind: str
+    where: str
+    detail: str
+    count: int = 1
+
+
+def check(session, *, replicated=False):
+    """With `replicated` (--min-replicas), a failover excuses no loss of what was acknowledged."""
+    failovers = [] if replicated else session.failovers
+    findings = [
+        *_stored(session),
+        *_missing(session, failovers),
+        *_turns(session),
+        *_reruns(session, failovers),
+    ]
+    findings = [Finding(kind, f"{session.name} log", *rest) for kind, *rest in findings]
+    for name, history in session.histories.items():
+        findings += [
+            Finding(kind, f"{session.name} {name}", *rest) for kind, *rest in _read(session, history)
+        ]
+    return findings
+
+
+def _attempt(label):
+    return label.partition(" ")[0]
+
+
+def _labels(log):
+    """The log's labels, in order. A writer's own ending is `ATTEMPT end`, after the chunk before it."""
+    attempt = None
+    for frame in log:
+        if frame.kind in ("prompt", "chunk"):
+            attempt = _attempt(frame.text)
+            yield frame.text
+        elif frame.kind == "end" and frame.text == "end_turn":
+            yield f"{attempt} end"
+
+
+def _stored(session):
+    """All that is in the log was sent, and is there once and in its writer's order."""
+    sent = [(write.writer, label) for write in session.writes for label in write.labels]
+    places = {label: (writer, place) for place, (writer, label) in enumerate(sent)}
+    seen, latest = set(), {}
+    for label in _labels(session.log):
+        if label not in places:
+            yield "foreign", label
+        elif label in seen:
+            yield "repeated", label
+        else:
+            writer, place = places[label]
+            if place < latest.get(writer, 0):
+                yield "out_of_order", label
+            latest[writer] = max(place, latest.get(writer, 0))
+        seen.add(label)
+
+
+def _missing(session, failovers):
+    """The log has what was acknowledged, and no attempt goes on past a missing frame."""
+    stored, continued = set(_labels(session.log)), set()
+    for write in reversed(session.writes):
+        missing, skipped = [], False
+        for label in reversed(write.labels):
+            if label in stored:
+                continued.add(_attempt(label))
+            elif write.acknowledged_at is not None or _attempt(label) in continued:
+                missing.append(label)
+                skipped |= _attempt(label) in continued
+        if missing:
+            excused = any(_excuses(session, failover, write, skipped) for failover in failovers)
+            yield "rolled_back" if excused else "lost", f"{missing[-1]} to {missing[0]}", len(missing)
+
+
+def _excuses(session, failover, write, skipped):
+    if (
+        write.acknowledged_at is None
+        or write.acknowledged_at < failover.start
+        or write.sent_at > failover.end
+    ):
+        return False
+    if not write.repairs:
+        return True
+    stops = [at for writer, at in session.stops if writer == write.writer]
+    return not skipped and any(write.sent_at <= at <= failover.end + REPAIR_SECONDS for at in stops)
+
+
+def _turns(session):
+    """Every turn has one ending, which answers its prompt, and holds the chunks of one attempt."""
+    start, attempts = None, set()
+    # Where a failover took a plain writer's prompt or ending, its chunks start a turn or join the last.
+    loose = session.plain and session.failovers
+    for frame in session.log:
+        if frame.kind in ("prompt", "start"):
+            if start and not loose:
+                yield "unended", f"{start} ran into {frame}"
+            start, attempts = frame, set()
+        elif frame.kind == "chunk":
+            if not start and not session.plain:
+                yield "foreign", f"{frame} is outside any turn"
+            start = start or frame
+            attempts.add(_attempt(frame.text))
+        elif frame.kind == "end":
+            if not start:
+                yield "ended_twice", f"{frame} ends nothing"
+            elif not session.plain:
+                yield from _one_turn(session, start, attempts, frame)
+            start, attempts = None, set()
+    if start:
+        yield "unended", str(start)
+
+
+def _one_turn(session, start, attempts, end):
+    prompted = start.kind == "prompt"
+    if prompted and session.ids[start.offset] != session.ids[end.offset]:
+        yield "ended_twice", f"{end} does not answer {start}"
+    if len(attempts) > 1 or (prompted and any(_prompt(each) != _attempt(start.text) for each in attempts)):
+        yield "foreign", f"the turn of {start} has chunks of {sorted(attempts)}"
+
+
+def _prompt(attempt):
+    """A worker names its attempt `PROMPT/ID`."""
+    return attempt.rpartition("/")[0]
+
+
+def _reruns(session, failovers):
+    starts = defaultdict(list)
+    for write in session.writes:
+        if write.labels[0].endswith(" 0") and (prompt := _prompt(_attempt(write.labels[0]))):
+            starts[prompt].append(write.sent_at)
+    for prompt, times in starts.items():
+        if len(times) > 1:
+            excused = any(failover.start <= min(times) <= failover.end for failover in failovers)
+            yield "rerun_after_failover" if excused else "rerun", prompt
+
+
+def _read(session, history):
+    """Since its last reset a reader holds the log exactly, but for true gaps.
+
+    Before a reset it held a part of the log, and then only frames that a failover was to take away.
+    """
+    log, offsets = session.log, [frame.offset for frame in session.log]
+    places = {offset: place for place, offset in enumerate(offsets)}
+    sent = {label for write in session.writes for label in write.labels}
+    due, held, doomed, last = 0, set(), [], None
+    for event in history:
+        match event:
+            case Frame(offset, kind, text):
+                place, label = places.get(offset), text if kind in ("prompt", "chunk") else None
+                if offset in held or label in held:
+                    yield "repeated", str(event)
+                elif last and offset < last.offset:
+                    yield "out_of_order", str(event)
+                held |= {offset, label or offset}
+                if place is None:
+                    if not session.failovers or (label and label not in sent):
+                        yield "foreign", f"{event} is not in the log"
+                    elif last and _skips(last, event):
+                        yield "lost", f"between {last} and {event}"
+                    doomed.append(event)
+                else:
+                    if event != log[place]:
+                        yield "foreign", f"{event} is {log[place]} in the log"
+                    if doomed:
+                        yield "stale", f"from {doomed[0]}", len(doomed)
+                    if place > due:
+                        yield "lost", f"from {log[due]}", place - due
+                    due, doomed = max(due, place + 1), []
+                last = event
+            case Gap(through, at):
+                after = bisect_right(offsets, through)
+                trimmed = max((trim.through for trim in session.trims if trim.at <= at), default=0)
+                gone = all(frame.offset <= trimmed or frame.kind == "hole" for frame in log[due:after])
+                yield "gap" if after > due and gone else "false_gap", str(event)
+                # A cursor in a trimmed range cannot be checked: the contract makes that a gap, not a reset.
+                due, doomed, last = (
+                    max(due, after),
+                    [frame for frame in doomed if frame.offset > trimmed],
+                    None,
+                )
+            case Reset(cursor, at):
+                lost = cursor and cursor not in places and any(each.start <= at for each in session.failovers)
+                yield "reset" if lost else "false_reset", str(event)
+                due, held, doomed, last = 0, set(), [], None
+            case Refused(why):
+                yield "failure", why
+    if doomed:
+        yield "stale", f"from {doomed[0]}", len(doomed)
+    if due < len(log):
+        yield "lost", f"never got {log[due]} or what follows", len(log) - due
+
+
+def _skips(earlier, later):
+    if earlier.kind != "chunk" or later.kind != "chunk":
+        return False
+    (attempt, number), (next_attempt, next_number) = earlier.text.split(), later.text.split()
+    return attempt == next_attempt and int(next_number) > int(number) + 1
+
+
+def totals(findings):
+    counts = Counter()
+    for finding in findings:
+        counts[finding.kind] += finding.count
+    return counts

@@ -1,0 +1,100 @@
+"""What is under test, all on loopback:
+
+readers, HTTP writers ── network ── HAProxy ── three replicas ── Redis ── Publishers, Workers
+"""
+
+import asyncio
+import random
+
+from chaos.agents import Agent
+from chaos.evidence import Session
+from tests.harness import topologies
+from tests.harness.balancers import start_balancer
+from tests.harness.processes import Relay
+from tests.harness.proxy import Proxy
+
+# Times are short, so that a run takes minutes. The rest is as shipped.
+SETTINGS = {
+    "RELAY_LEASE": "4",
+    "RELAY_HEARTBEAT": "1",
+    "RELAY_REDIS_TIMEOUT": "2",
+    "RELAY_TURN_TIMEOUT": "20",
+    "RELAY_QUEUE_TIMEOUT": "20",
+    "RELAY_DRAIN_DELAY": "1",
+    "RELAY_DRAIN_SECONDS": "1",
+}
+WRITERS = ("direct", "relayed", "plain", "prompted")
+POOL = "chaos"
+
+# A killed process loses nothing that it has handed to the kernel, so six servers need not wait for the disk.
+_REPLICATED = {"appendonly": "yes", "appendfsync": "no"}
+TOPOLOGIES = {
+    "single": lambda stack: topologies.Single(stack, aof=True),
+    "sentinel": lambda stack: topologies.Sentinel(stack, **_REPLICATED),
+    "cluster": lambda stack: topologies.Cluster(stack, **_REPLICATED),
+}
+
+
+class Deployment:
+    def __init__(self, stack, options):
+        self._stack, self._options = stack, options
+        self._env = SETTINGS | {"RELAY_MIN_REPLICAS": str(options.min_replicas)}
+        self._rng = random.Random(options.seed)
+        self.sessions = {
+            f"{kind}-{number}": Session(f"{kind}-{number}", plain=kind == "plain")
+            for kind in WRITERS
+            for number in range(options.sessions)
+        }
+        self.rate = options.rate / len(self.sessions)
+        """Frames a second in each session."""
+        self.losing_answers = False
+        self.agents = []
+        self.on_loop = asyncio.get_running_loop().call_soon_threadsafe
+
+    def names(self, kind):
+        return [name for name in self.sessions if name.startswith(kind)]
+
+    async def start(self):
+        self.redis = await asyncio.to_thread(TOPOLOGIES[self._options.topology], self._stack)
+        self.replicas = [Relay(self._stack.folder(), self._env, redis=self.redis.url) for _ in range(3)]
+        for replica in self.replicas:
+            self._stack.callback(replica.http.close)
+        await self._add(self.replicas)
+        self.balancer = await asyncio.to_thread(start_balancer, self._stack, "haproxy", self.replicas)
+        self.network = Proxy(
+            self.balancer.port, lambda data: self.losing_answers and self._rng.random() < 0.5
+        )
+        for name in self.sessions:
+            body = {"sessionId": name, **({"agent": POOL} if name in self.names("prompted") else {})}
+            self.balancer.http.post("/v1/sessions", json=body).raise_for_status()
+
+    async def start_agents(self):
+        jobs = [(self.redis.url, self.names("direct")), (self.network.url, self.names("relayed"))]
+        jobs += [(self.redis.url, [])] * 2
+        self.agents = [
+            Agent(self._stack.folder(), self._env, f"{self._options.seed}.{number}", self.rate, *job)
+            for number, job in enumerate(jobs)
+        ]
+        await self._add(self.agents)
+
+    def entries(self, name):
+        return self.redis.primary(name).call("XRANGE", log_key(name), "-", "+")
+
+    def processes(self):
+        groups = {
+            "replica": self.replicas,
+            "agent": self.agents,
+            "haproxy": [self.balancer],
+            "redis": self.redis.nodes,
+            "sentinel": getattr(self.redis, "sentinels", []),
+        }
+        return {
+            f"{kind}-{n}": process for kind, group in groups.items() for n, process in enumerate(group, 1)
+        }
+
+    async def _add(self, processes):
+        await asyncio.gather(*(asyncio.to_thread(self._stack.add, process) for process in processes))
+
+
+def log_key(name):
+    return f"relay:{{{name}}}:log"

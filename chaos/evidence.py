@@ -1,0 +1,101 @@
+"""What a run records for the checker. Times are those of `time.monotonic`, which all its processes share.
+
+Every frame that a writer makes has a label, `ATTEMPT NUMBER`. An attempt is one writer's go at one turn.
+"""
+
+import json
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Frame(NamedTuple):
+    offset: int
+    kind: str
+    """`prompt`, `start`, `chunk` or `end`; in the log also `hole`."""
+    text: str
+    """The label of a prompt or a chunk, or the reason of an ending."""
+
+
+class Gap(NamedTuple):
+    through: int
+    at: float
+
+
+class Reset(NamedTuple):
+    cursor: int
+    at: float
+
+
+class Refused(NamedTuple):
+    """An answer that makes a client give up."""
+
+    why: str
+
+
+@dataclass
+class Write:
+    writer: str
+    labels: list[str]
+    sent_at: float
+    acknowledged_at: float | None = None
+    repairs: bool = False
+    """Whether its writer is a Publisher."""
+
+
+class Failover(NamedTuple):
+    """All that was stored before `start` had reached the replica. At `end` there was one primary again."""
+
+    start: float
+    end: float
+
+
+class Trim(NamedTuple):
+    through: int
+    at: float
+
+
+@dataclass
+class Session:
+    name: str
+    plain: bool = False
+    """Whether a plain HTTP client writes its turns."""
+    log: list[Frame] = field(default_factory=list)
+    """Straight from Redis: what was trimmed, then what was there at the end."""
+    ids: dict[int, object] = field(default_factory=dict)
+    """The JSON-RPC id of each prompt and ending, by offset."""
+    writes: list[Write] = field(default_factory=list)
+    stops: list[tuple[str, float]] = field(default_factory=list)
+    """When a writer was killed, or was told that it had lost its turn."""
+    failovers: list[Failover] = field(default_factory=list)
+    trims: list[Trim] = field(default_factory=list)
+    histories: dict[str, list] = field(default_factory=dict)
+
+    def add_entries(self, entries):
+        """Take a reply of XRANGE."""
+        for entry_id, fields in entries:
+            text = fields[fields.index(b"frame") + 1]
+            message = json.loads(text) if text else {}
+            self.log.append(frame_of(offset_of(entry_id), message))
+            if "id" in message:
+                self.ids[self.log[-1].offset] = message["id"]
+
+
+def offset_of(entry_id):
+    ms, seq = entry_id.split(b"-")
+    return int(ms) * 1000 + int(seq)
+
+
+def frame_of(offset, message):
+    if not message:
+        return Frame(offset, "hole", "")
+    if "result" in message:
+        return Frame(offset, "end", message["result"]["stopReason"])
+    if "error" in message:
+        return Frame(offset, "end", message["error"]["data"]["reason"])
+    if message["method"] == "session/prompt":
+        return Frame(offset, "prompt", message["params"]["prompt"][0]["text"])
+    update = message["params"]["update"]
+    if update["sessionUpdate"] == "state_update":
+        return Frame(offset, "start", "")
+    kind = "prompt" if update["sessionUpdate"] == "user_message_chunk" else "chunk"
+    return Frame(offset, kind, update["content"]["text"])

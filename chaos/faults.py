@@ -1,0 +1,172 @@
+"""The faults, and the plan that a seed makes of them. Each fault blocks until it has been healed."""
+
+import contextlib
+import random
+import signal
+import time
+from typing import NamedTuple
+
+from chaos.deployment import SETTINGS, log_key
+from chaos.evidence import Failover, Trim, offset_of
+
+
+def kill_replica(site, rng):
+    replica = rng.choice(site.replicas)
+    replica.kill()
+    replica.start()
+
+
+def pause_replica(site, rng):
+    with _paused(rng.choice(site.replicas)):
+        time.sleep(rng.uniform(0.5, 3.5))
+
+
+def drain_replica(site, rng):
+    replica = rng.choice(site.replicas)
+    if code := replica.stop():
+        raise RuntimeError(f"a drained replica exited with {code}")
+    replica.start()
+
+
+def cut_clients(site, rng):
+    site.on_loop(site.network.cut)
+
+
+def stall_clients(site, rng):
+    site.on_loop(site.network.silence)
+    time.sleep(1)
+
+
+def lose_answers(site, rng):
+    """Requests arrive and take effect, but their connections break in place of the answer."""
+    site.losing_answers = True
+    time.sleep(rng.uniform(0.5, 1.5))
+    site.losing_answers = False
+
+
+def kill_worker(site, rng):
+    agent = rng.choice(site.agents)
+    agent.kill()
+    agent.start()
+
+
+def pause_worker(site, rng):
+    """Often for longer than its lease, so that it wakes up to write into turns that it has lost."""
+    with _paused(rng.choice(site.agents)):
+        time.sleep(float(SETTINGS["RELAY_LEASE"]) * rng.uniform(0.5, 1.3))
+
+
+def restart_redis(site, rng):
+    with _failing(site, rng) as name:
+        site.redis.primary(name).kill()
+        time.sleep(rng.uniform(0, 1))
+
+
+def stall_redis(site, rng):
+    """Under Sentinel and Cluster a long stall brings a failover, and the old primary wakes up unaware."""
+    with _failing(site, rng) as name:
+        site.redis.primary(name).pause()
+        time.sleep(rng.uniform(0.5, 4))
+
+
+def cut_redis(site, rng):
+    for node in site.redis.primaries():
+        for kind in rng.choice([["normal"], ["pubsub"], ["normal", "pubsub"]]):
+            node.call("CLIENT", "KILL", "TYPE", kind)
+
+
+def fail_over(site, rng):
+    with _failing(site, rng) as name:
+        site.redis.fail_over(name, kill=rng.random() < 0.5)
+
+
+def fail_over_behind(site, rng):
+    """The replica that takes over lacks the last second or so, which readers have seen."""
+    with _failing(site, rng) as name:
+        site.redis.cut_replication(name)
+        time.sleep(rng.uniform(0.5, 1.5))
+        site.redis.fail_over(name, kill=rng.random() < 0.5)
+
+
+def move_slot(site, rng):
+    for name in rng.sample(list(site.sessions), 2):
+        with site.redis.moving_slot(name) as (_, migrate):
+            migrate(log_key(name))  # its other keys stay behind for a while
+            time.sleep(rng.uniform(0, 0.5))
+
+
+def trim(site, rng):
+    """Cut logs down to their last few entries, as --max-frames does. The checker keeps what is cut."""
+    for name in rng.sample(list(site.sessions), 3):
+        session, entries, keep = site.sessions[name], site.entries(name), rng.randint(1, 10)
+        if len(entries) > keep:
+            session.add_entries(entries[:-keep])
+            session.trims.append(Trim(offset_of(entries[-keep - 1][0]), time.monotonic()))
+            site.redis.primary(name).call("XTRIM", log_key(name), "MINID", entries[-keep][0])
+
+
+@contextlib.contextmanager
+def _paused(process):
+    process.send_signal(signal.SIGSTOP)
+    yield
+    process.send_signal(signal.SIGCONT)
+
+
+@contextlib.contextmanager
+def _failing(site, rng):
+    """Gives a session whose primary to break. Heals Redis afterwards, and records whose primary changed."""
+    redis, start = site.redis, time.monotonic()
+    before = {name: redis.primary(name) for name in site.sessions}
+    for name in {node: name for name, node in before.items()}.values():
+        redis.replicate(name)
+    yield rng.choice(list(site.sessions))
+    redis.heal()
+    for name, session in site.sessions.items():
+        if redis.primary(name) is not before[name]:
+            session.failovers.append(Failover(start, time.monotonic()))
+
+
+_REDIS = [restart_redis, stall_redis, cut_redis, trim]
+_REPLICATED = [*_REDIS, fail_over, fail_over_behind, fail_over_behind]
+REDIS_FAULTS = {"single": _REDIS, "sentinel": _REPLICATED, "cluster": [*_REPLICATED, move_slot]}
+OTHER_FAULTS = [
+    [kill_replica, pause_replica, drain_replica],
+    [cut_clients, stall_clients, lose_answers],
+    [kill_worker, kill_worker, pause_worker],
+]
+FAULTS = {fault.__name__: fault for group in [REDIS_FAULTS["cluster"], *OTHER_FAULTS] for fault in group}
+
+
+class Planned(NamedTuple):
+    name: str
+    delay: float
+    seed: float
+
+
+def plan(seed, topology, count, only=()):
+    """Rounds of faults. Those of one round overlap, and hit different parts.
+
+    Every fourth round kills a replica and does nothing else, so that the readers' return can be timed.
+    """
+    rng = random.Random(f"{seed} {topology}")
+    groups = [[fault.__name__ for fault in group] for group in [REDIS_FAULTS[topology], *OTHER_FAULTS]]
+    groups = [[name for name in group if not only or name in only] for group in groups]
+    decks = [_deal(group, rng) for group in groups if group]
+    if not decks:
+        raise ValueError(f"none of those faults can happen to {topology}")
+    rounds = []
+    while count > 0:
+        if len(rounds) % 4 == 1 and "kill_replica" in groups[1]:
+            faults = [Planned("kill_replica", 0, rng.random())]
+        else:
+            chosen = [deck for deck in decks if deck is decks[0] or rng.random() < 0.85]
+            faults = [Planned(next(deck), rng.uniform(0, 1), rng.random()) for deck in chosen]
+        rounds.append(faults[:count])
+        count -= len(faults)
+    return rounds
+
+
+def _deal(names, rng):
+    """Shuffled like cards, so that even a short run has every kind."""
+    while True:
+        yield from rng.sample(names, len(names))

@@ -1,0 +1,47 @@
+"""A run's result, for the terminal."""
+
+import math
+from collections import Counter
+
+from chaos import checker
+from chaos.evidence import Frame
+from chaos.run import acknowledged
+
+RECOVERY_SECONDS = 2.0
+_EXAMPLES = 12
+
+
+def p99(values):
+    return sorted(values)[math.ceil(len(values) * 0.99) - 1]
+
+
+def report(result):
+    if result.unfinished:
+        return f"{result.unfinished}The run did not finish, so it shows nothing. Its logs are in {result.kept}"
+    sessions, totals = result.sessions, checker.totals(result.findings)
+    histories = [history for session in sessions for history in session.histories.values()]
+    read = sum(isinstance(event, Frame) for history in histories for event in history)
+    endings = Counter(frame.text for session in sessions for frame in session.log if frame.kind == "end")
+    prompts = [w for session in sessions if not session.plain for w in session.writes if not w.repairs]
+    lines = [
+        f"{acknowledged(sessions):,} frames acknowledged, {read:,} read by {len(histories)} readers, "
+        f"in {result.seconds:.0f} s",
+        f"{len(result.injected)} faults: {_counts(Counter(name for name, _, _ in result.injected))}",
+        f"{sum(bool(write.acknowledged_at) for write in prompts)} prompts accepted",
+        f"{endings.total()} turns ended: {_counts(endings)}",
+    ]
+    if times := result.recoveries:
+        verdict = "" if p99(times) <= RECOVERY_SECONDS else f", OVER the aim of {RECOVERY_SECONDS:g} s"
+        lines.append(
+            f"Live again after a killed replica: p99 {p99(times):.2f} s of {len(times)} readers{verdict}"
+        )
+    for title, kinds in [("Allowed by the promise:", checker.ALLOWED), ("Violations:", checker.VIOLATIONS)]:
+        lines += [title, *(f"{totals[kind]:8}  {meaning}" for kind, meaning in kinds.items())]
+    lines += [f"{each.kind} in {each.where}: {each.detail}" for each in result.violations[:_EXAMPLES]]
+    if result.kept:
+        lines.append(f"The evidence and the logs are in {result.kept}")
+    return "\n".join(lines)
+
+
+def _counts(counter):
+    return ", ".join(f"{count} {name}" for name, count in sorted(counter.items()))

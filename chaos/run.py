@@ -1,0 +1,232 @@
+"""One run on one topology: start the load, inject the faults, let all settle, and judge."""
+
+import asyncio
+import contextlib
+import json
+import random
+import shutil
+import signal
+import tempfile
+import time
+import traceback
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import aiohttp
+
+from chaos import checker, faults
+from chaos.checker import Finding
+from chaos.clients import Client
+from chaos.deployment import Deployment, log_key
+from chaos.evidence import Session
+from chaos.readers import SILENCE_SECONDS, DataWorks, Native
+from tests.harness.processes import Stack
+from tests.harness.waiting import PATIENCE
+
+
+@dataclass
+class Options:
+    topology: str
+    seed: int
+    frames: int = 100_000
+    faults: int = 100
+    only: tuple[str, ...] = ()
+    min_replicas: int = 0
+    sessions: int = 4
+    """For each kind of writer."""
+    rate: float = 900
+    """Frames a second, while nothing is broken."""
+
+
+@dataclass
+class Result:
+    sessions: list[Session] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    injected: list[tuple[str, float, float]] = field(default_factory=list)
+    recoveries: list[float] = field(default_factory=list)
+    """For each reader of each replica that was killed alone, the seconds until it was live again."""
+    seconds: float = 0
+    unfinished: str = ""
+    """Why the run itself broke down, if it did. Nothing is then judged."""
+    kept: Path | None = None
+
+    @property
+    def violations(self):
+        return [finding for finding in self.findings if finding.kind in checker.VIOLATIONS]
+
+
+async def run(options, say=lambda line: None, keep_in=None):
+    """After a violation, the evidence and every process's output are kept in a new folder."""
+    started = time.monotonic()
+    with Stack() as stack:
+        site = Deployment(stack, options)
+        await site.start()
+        timeout = aiohttp.ClientTimeout(total=None, sock_read=SILENCE_SECONDS)
+        connector = aiohttp.TCPConnector(limit=0)
+        async with (
+            site.network,
+            aiohttp.ClientSession(site.network.url, timeout=timeout, connector=connector) as http,
+        ):
+            result = await _Run(site, http, options, say).through()
+        for session in [] if result.unfinished else result.sessions:
+            result.findings += checker.check(session, replicated=options.min_replicas > 0)
+        if result.violations or result.unfinished:
+            result.kept = _keep(site, result, keep_in)
+    result.seconds = time.monotonic() - started
+    return result
+
+
+class _Run:
+    def __init__(self, site, http, options, say):
+        self._site, self._http, self._options, self._say = site, http, options, say
+        self._result = Result(list(site.sessions.values()))
+        self._stopping = asyncio.Event()
+        self._readers, self._reading, self._writing = [], [], []
+
+    async def through(self):
+        site, options = self._site, self._options
+        rounds = faults.plan(options.seed, options.topology, options.faults, options.only)
+        try:
+            await self._start()
+            for number, planned in enumerate(rounds, 1):
+                # The frames are spread over the faults, however fast the machine is.
+                if not await self._reach(options.frames * number // (len(rounds) + 1)):
+                    break
+                self._say(f"{self._acknowledged():7} frames: {', '.join(fault.name for fault in planned)}")
+                await self._round(planned)
+            else:
+                await self._reach(options.frames)
+            await self._settle()
+        except Exception:
+            self._result.unfinished = traceback.format_exc()
+        finally:
+            for task in self._reading + self._writing:
+                task.cancel()
+            outcomes = await asyncio.gather(*self._reading, *self._writing, return_exceptions=True)
+        for outcome in outcomes:
+            if isinstance(outcome, Exception):
+                self._fail("a client", repr(outcome))
+        for name, process in site.processes().items():
+            if "Traceback" in process.output():
+                self._fail(name, "its output has a traceback")
+        return self._result
+
+    async def _start(self):
+        site = self._site
+        for name in site.sessions:
+            for kind, dialect in [("native-1", Native), ("native-2", Native), ("dataworks", DataWorks)]:
+                self._read(name, kind, dialect)
+            self._read(name, "napping", self._rng(name).choice([Native, DataWorks]), naps=True)
+        await site.start_agents()
+        for name, session in site.sessions.items():
+            client = Client(self._http, session, self._rng(name), self._stopping)
+            if name in site.names("plain"):
+                self._writing.append(asyncio.create_task(client.write_turns(site.rate)))
+            elif name in site.names("prompted"):
+                self._writing.append(asyncio.create_task(client.send_prompts()))
+
+    def _read(self, name, kind, dialect, **options):
+        reader = dialect(self._http, name, self._rng(f"{name} {kind}"), **options)
+        self._site.sessions[name].histories[kind] = reader.history
+        self._readers.append(reader)
+        self._reading.append(asyncio.create_task(reader.follow()))
+
+    async def _round(self, planned):
+        if [fault.name for fault in planned] != ["kill_replica"]:
+            outcomes = await asyncio.gather(*map(self._inject, planned), return_exceptions=True)
+            for outcome in filter(None, outcomes):
+                raise outcome
+            return
+        timed = [reader for reader in self._readers if isinstance(reader, Native) and not reader.naps]
+        # A stream that an earlier fault has stalled still counts as live, until its reader gives up on it.
+        since = time.monotonic()
+        await _until(lambda: all(reader.live and reader.heard_at > since for reader in timed))
+        killed_at = time.monotonic()
+        await self._inject(planned[0])
+        await _until(lambda: all(reader.live for reader in timed))
+        now = time.monotonic()
+        self._result.recoveries += [
+            (reader.live_at if reader.live else now) - killed_at
+            for reader in timed
+            if reader.live_at > killed_at or not reader.live
+        ]
+
+    async def _inject(self, fault):
+        await asyncio.sleep(fault.delay)
+        start = time.monotonic()
+        await asyncio.to_thread(faults.FAULTS[fault.name], self._site, random.Random(fault.seed))
+        self._result.injected.append((fault.name, start, time.monotonic()))
+
+    async def _reach(self, frames):
+        while (count := self._acknowledged()) < frames:
+            if not await _until(lambda: self._acknowledged() > count):
+                return self._fail("the writers", f"nothing was acknowledged for {PATIENCE:g} s")
+        return True
+
+    def _acknowledged(self):
+        for agent in self._site.agents:
+            agent.collect(self._site.sessions)
+        return acknowledged(self._result.sessions)
+
+    async def _settle(self):
+        """With nothing broken any more, every turn must end and every reader must get to the tail."""
+        site = self._site
+        self._stopping.set()
+        if not await _until(lambda: all(task.done() for task in self._writing)):
+            self._fail("a client", "its last write was never acknowledged")
+        for agent in site.agents:
+            agent.send_signal(signal.SIGTERM)
+        await _until(lambda: all(agent.popen.poll() is not None for agent in site.agents))
+        for number, agent in enumerate(site.agents, 1):
+            if agent.popen.poll() != 0:
+                self._fail(f"agent-{number}", f"it did not exit with 0, but {agent.popen.poll()}")
+        for reader in self._readers:
+            reader.naps = False
+        for name in site.sessions:
+            self._read(name, "late-native", Native)
+            self._read(name, "late-dataworks", DataWorks)
+        await _until(self._is_quiet)
+        self._acknowledged()
+        for name, session in site.sessions.items():
+            session.add_entries(site.entries(name))
+
+    def _is_quiet(self):
+        tails = {}
+        for name in self._site.sessions:
+            last = Session(name)
+            last.add_entries(
+                self._site.redis.primary(name).call("XREVRANGE", log_key(name), "+", "-", "COUNT", 1)
+            )
+            if last.log and last.log[0].kind != "end":
+                return False
+            tails[name] = last.log[0].offset if last.log else 0
+        return all(reader.cursor == tails[reader.session] for reader in self._readers)
+
+    def _rng(self, name):
+        return random.Random(f"{self._options.seed} {name}")
+
+    def _fail(self, where, detail):
+        self._result.findings.append(Finding("failure", where, detail))
+
+
+def acknowledged(sessions):
+    return sum(len(write.labels) for session in sessions for write in session.writes if write.acknowledged_at)
+
+
+async def _until(condition):
+    """Whether it came true in time."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(PATIENCE):
+            while not condition():
+                await asyncio.sleep(0.1)
+            return True
+    return False
+
+
+def _keep(site, result, parent):
+    folder = Path(tempfile.mkdtemp(prefix="chaos-", dir=parent))
+    for name, process in site.processes().items():
+        shutil.copy(process.folder / "output", folder / f"{name}.log")
+    clock = {"unix_time_at_zero": time.time() - time.monotonic()}
+    (folder / "evidence.json").write_text(json.dumps(clock | asdict(result)))
+    return folder
