@@ -17,7 +17,9 @@ def p99(values):
 
 def report(result):
     if result.unfinished:
-        return f"{result.unfinished}The run did not finish, so it shows nothing. Its logs are in {result.kept}"
+        return (
+            f"{result.unfinished}The run did not finish, so it shows nothing. Its logs are in {result.kept}"
+        )
     sessions, totals = result.sessions, checker.totals(result.findings)
     histories = [history for session in sessions for history in session.histories.values()]
     read = sum(isinstance(event, Frame) for history in histories for event in history)

@@ -34,7 +34,7 @@ class Options:
     min_replicas: int = 0
     sessions: int = 4
     """For each kind of writer."""
-    rate: float = 900
+    rate: float = 700
     """Frames a second, while nothing is broken."""
 
 

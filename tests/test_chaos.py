@@ -1,0 +1,82 @@
+"""Short seeded runs of `make chaos`: one on the relay as it is, and some on copies broken on purpose."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from chaos import checker
+from chaos.faults import FAULTS, REDIS_FAULTS, plan
+from chaos.report import report
+from chaos.run import Options, acknowledged, run
+from tests.harness.tools import ROOT
+
+
+async def test_the_promise_holds_through_a_short_run(tmp_path):
+    result = await run(
+        Options("sentinel", seed=155, frames=2000, faults=9, sessions=2, rate=400), keep_in=tmp_path
+    )
+    assert not (result.violations or result.unfinished), report(result)
+    assert {"fail_over_behind", "kill_replica", "kill_worker", "trim"} <= {
+        name for name, _, _ in result.injected
+    }
+    assert acknowledged(result.sessions) >= 2000
+    assert any(frame.kind == "prompt" for each in result.sessions if not each.plain for frame in each.log)
+    totals = checker.totals(result.findings)
+    assert totals["gap"] and totals["reset"], report(result)
+
+
+@pytest.fixture
+def broken(tmp_path, monkeypatch):
+    """Runs chaos on a copy of the package in which some text is replaced, and counts what it finds."""
+
+    async def run_broken(file, right, wrong, topology, *only, faults):
+        shutil.copytree(ROOT / "relay", tmp_path / "relay")
+        path = tmp_path / "relay" / file
+        assert path.read_text().count(right) == 1, f"{file} has changed: break it in another way"
+        path.write_text(path.read_text().replace(right, wrong))
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+        options = Options(topology, seed=1, frames=1500, faults=faults, only=only, sessions=2, rate=1500)
+        result = await run(options, keep_in=tmp_path)
+        assert not result.unfinished, report(result)
+        assert (result.kept / "evidence.json").exists()
+        return checker.totals(result.findings)
+
+    return run_broken
+
+
+async def test_a_broken_cursor_check_is_reported(broken):
+    right = "if extent.has_cursor or cursor == extent.removed:"
+    found = await broken(
+        "protocol/cursors.py", right, "if True:", "sentinel", "trim", "fail_over_behind", faults=2
+    )
+    assert found["lost"] and found["stale"]
+
+
+async def test_broken_deduplication_is_reported(broken):
+    right = "from = expected - request.number + 1"
+    found = await broken("store/append.lua", right, "from = 1", "single", "lose_answers", faults=2)
+    assert found["repeated"]
+
+
+async def test_a_broken_hand_over_from_history_to_live_is_reported(broken):
+    right = "known = bisect_right(batch.entries, position, key=_position)"
+    wrong = "return self._send(batch.entries)"
+    found = await broken("protocol/reading.py", right, wrong, "single", "cut_clients", faults=4)
+    assert found["repeated"]
+
+
+@pytest.mark.parametrize("topology", REDIS_FAULTS)
+def test_a_seed_decides_a_plan_with_every_fault_that_can_happen(topology):
+    rounds = plan(7, topology, 100)
+    assert rounds == plan(7, topology, 100) != plan(8, topology, 100)
+    names = [fault.name for faults in rounds for fault in faults]
+    impossible = {"single": {"fail_over", "fail_over_behind", "move_slot"}, "sentinel": {"move_slot"}}
+    assert len(names) == 100
+    assert set(names) == FAULTS.keys() - impossible.get(topology, set())
+
+
+def test_what_reads_and_judges_loads_nothing_of_the_relay():
+    code = "import sys, chaos.report; sys.exit('relay' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
