@@ -10,7 +10,6 @@ import logging
 import math
 import random
 import time
-import zlib
 from typing import TYPE_CHECKING
 
 from starlette.types import Receive, Scope, Send
@@ -20,7 +19,7 @@ from relay.protocol.errors import RelayError, is_passing
 from relay.protocol.offsets import Position
 from relay.protocol.reading import End, Event, Frames, Gap, Live, Reading, Reset, Retry
 from relay.protocol.sse import HEARTBEAT, Dialect
-from relay.server.connection import EXTENSION, Connection
+from relay.server.outlet import Outlet
 from relay.store.pager import Pager
 
 if TYPE_CHECKING:
@@ -29,17 +28,19 @@ if TYPE_CHECKING:
 logger = logging.getLogger("relay.stream")
 
 _QUEUE_BYTES = 128 * 1024
-_SLICE_BYTES = 128 * 1024
-_HEADERS = (
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache, no-transform"),
-    (b"x-accel-buffering", b"no"),
-)
-_GZIP_HEADERS = ((b"content-encoding", b"gzip"), (b"vary", b"Accept-Encoding"))
 
 
 class Reader:
     """An ASGI response. Until it has started, it raises for a session that cannot be read."""
+
+    # fmt: off
+    __slots__ = (
+        "_backoff", "_dialect", "_expires_at", "_gzip", "_heard_at", "_heartbeat", "_idle", "_opened_at",
+        "_outlet", "_pager", "_queue", "_queued_bytes", "_read_at", "_reading", "_recheck", "_replica",
+        "_request_id", "_resumed", "_seen", "_served_at", "_session", "_stop", "_timer", "_try_write",
+        "_wait_until", "_why", "_window", "subject",
+    )
+    # fmt: on
 
     def __init__(
         self,
@@ -65,16 +66,18 @@ class Reader:
         self._heartbeat = heartbeat
         self._resumed = resumed
         self._window = (last, before) if last is not None or before is not None else None
-        self._gzip = zlib.compressobj(1, wbits=31) if gzip else None
+        self._gzip = gzip
         self._pager = Pager(call.replica.store.log, call.session)
         self._queue: list[Batch] = []
         self._queued_bytes = 0
         self._stop: End | Retry | None = None
         self._why = "error"
-        self._recheck = self._started = self._sending = self._seen = False
+        self._recheck = self._seen = False
         self._idle: asyncio.Future[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._opened_at = self._wrote_at = self._heard_at = now
+        self._opened_at = self._heard_at = now
+        self._served_at = now
+        """When something last went straight to the socket."""
         self._wait_until = None if wait is None else now + wait
         self._read_at = math.inf
         self._backoff = 0.1
@@ -83,9 +86,8 @@ class Reader:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         replica = self._replica
-        self._send = send
-        self._connection: Connection | None = scope.get("extensions", {}).get(EXTENSION)
-        self._direct = None if self._gzip else self._connection
+        self._outlet = Outlet(scope, receive, send, replica.readers, gzip=self._gzip)
+        self._try_write = self._outlet.try_write
         refused = replica.readers.admit(self)
         if refused or scope["method"] == "HEAD":
             self._stop = refused or End("now")
@@ -95,31 +97,16 @@ class Reader:
             replica.feeds.join(self._session, self)
             if self._reading.position:
                 replica.metrics.resumes.inc()
-        # Under `relay serve` the connection tells of its loss, which saves a task for each reader.
-        listening = None if self._connection else asyncio.create_task(self._listen(receive))
-        self._cutoff: asyncio.Timeout | None = asyncio.timeout(None)
         try:
-            async with self._cutoff:
-                if self._connection:
-                    self._connection.on_lost = self._lost
-                    if self._connection.transport.is_closing():
-                        self._lost()
+            async with self._outlet:
                 await self._run()
-        except TimeoutError:
-            pass
         finally:
-            self._cutoff = None
-            if self._connection:
-                self._connection.on_lost = None
-            if listening:
-                listening.cancel()
             if self._timer:
                 self._timer.cancel()
             if not refused:
                 replica.feeds.leave(self._session, self)
                 replica.readers.release(self)
-            replica.readers.holding(self, 0)
-            if self._started:
+            if self._outlet.started:
                 self._log()
 
     # What others tell a reader. None of these blocks.
@@ -130,17 +117,14 @@ class Reader:
             self._idle is not None
             and batch.plain
             and batch.prev == reading.position
-            and self._direct is not None
             and reading.live
             and batch.size <= _QUEUE_BYTES
+            and (data := self._dialect.shared(batch))
+            and self._try_write(data)
         ):
-            data = self._dialect.shared(batch)
-            if not data or self._direct.try_write(data):
-                reading.position = batch.last
-                self._heard_at = now
-                if data:
-                    self._wrote_at = now
-                return len(data)
+            reading.position = batch.last
+            self._served_at = self._heard_at = now
+            return len(data)
         if not batch.entries and batch.prev == reading.position and self._idle and self._read_at == math.inf:
             return 0
         if self._queue and self._queued_bytes + batch.size > _QUEUE_BYTES:
@@ -160,14 +144,6 @@ class Reader:
         self._stop = self._stop or event
         self._wake()
 
-    def drop(self, why: str) -> None:
-        """Cut the connection. Returning from the handler would leave it open until its buffer is sent."""
-        if self._cutoff and self._cutoff.when() is None:
-            self._why = why
-            self._cutoff.reschedule(0)
-            if self._connection and not self._connection.transport.is_closing():
-                self._connection.transport.abort()
-
     # The loop.
 
     async def _run(self) -> None:
@@ -184,13 +160,11 @@ class Reader:
                 self._recheck, self._read_at = False, math.inf
                 await self._emit(await self._read())
             elif time.monotonic() >= self._beat_at():
-                await self._write(HEARTBEAT)
+                await self._outlet.write(HEARTBEAT)
             else:
                 self._idle = asyncio.get_running_loop().create_future()
                 await self._idle
-        body = self._gzip.flush() if self._gzip and self._started else b""
-        self._sending = True
-        await self._send({"type": "http.response.body", "body": body})
+        await self._outlet.finish()
 
     def _take(self, batches: list[Batch]) -> list[Event]:
         events: list[Event] = []
@@ -204,12 +178,7 @@ class Reader:
         reading = self._reading
         try:
             if self._window:
-                # The session must exist first, or its window would be found empty.
-                await self._pager.read(None)
-                start, end = await self._replica.store.log.last_turns(self._session, *self._window)
-                reading.position = reading.position or (start if self._window[0] else 0)
-                reading.before = None if self._window[1] is None else end
-                self._window = None
+                await self._find_window(*self._window)
             page = await self._pager.read(reading.position, whole=reading.horizon is None)
         except RelayError as error:
             reading.stale = False
@@ -219,6 +188,13 @@ class Reader:
         if page.session.bare:
             self._tick()
         return events
+
+    async def _find_window(self, last: int | None, before: Position | None) -> None:
+        await self._pager.read(None)  # the session must exist first, or its window would be found empty
+        start, end = await self._replica.store.log.last_turns(self._session, last, before)
+        self._reading.position = self._reading.position or start
+        self._reading.before = None if before is None else end
+        self._window = None
 
     def _cannot_read(self, error: RelayError) -> list[Event]:
         reading, now = self._reading, time.monotonic()
@@ -230,7 +206,7 @@ class Reader:
         elif error.code == "not_found" and not self._seen and now < (self._wait_until or 0):
             self._read_at = self._wait_until or 0
             reading.position = reading.position or 0  # all that comes is after "now"
-        elif not self._started and self._wait_until is None:
+        elif not self._outlet.started and self._wait_until is None:
             raise error
         elif error.code == "newer_format":
             return reading.stop(Retry("error", "the session has a newer storage format than this replica"))
@@ -240,29 +216,19 @@ class Reader:
         return []
 
     async def _emit(self, events: list[Event]) -> None:
+        outlet = self._outlet
         self._count(events)
-        if (
-            not self._started
-            and self._resumed
-            and self._why in ("now", "idle", "closed")
-            and _only_marks(events)
-        ):
-            self._gzip = None
-            return await self._send({"type": "http.response.start", "status": 204})
+        is_over = self._why in ("now", "idle", "closed")
+        if self._resumed and is_over and not outlet.started and _only_marks(events):
+            return  # a 204, which is what stops an EventSource
         data = self._dialect.encode(events)
         events.clear()  # let go of the page before waiting on the socket
-        if not self._started:
-            self._started = True
-            headers = [
-                *_HEADERS,
-                (b"x-request-id", self._request_id.encode()),
-                *(_GZIP_HEADERS * bool(self._gzip)),
-            ]
-            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        if not outlet.started:
+            await outlet.start(self._request_id)
             data = self._dialect.opening() + data
         if data:
             self._replica.metrics.bytes_out += len(data)
-            await self._write(data)
+            await outlet.write(data)
 
     def _count(self, events: list[Event]) -> None:
         metrics = self._replica.metrics
@@ -277,73 +243,53 @@ class Reader:
             elif isinstance(event, End | Retry):
                 self._why = event.reason
 
-    async def _write(self, data: bytes) -> None:
-        if self._gzip:
-            data = self._gzip.compress(data) + self._gzip.flush(zlib.Z_SYNC_FLUSH)
-        self._sending = True
-        # In slices, so that what a slow reader holds is here, where it is counted, and progress shows.
-        for start in range(0, len(data), _SLICE_BYTES):
-            self._wrote_at = time.monotonic()
-            self._replica.readers.holding(self, len(data))
-            body = data[start : start + _SLICE_BYTES]
-            await self._send({"type": "http.response.body", "body": body, "more_body": True})
-        self._replica.readers.holding(self, 0)
-        self._sending, self._wrote_at = False, time.monotonic()
-
     # Time.
 
     def _tick(self) -> None:
         """Do what is due, and set the reader's one timer for what comes next."""
-        now, settings, reading = time.monotonic(), self._replica.settings, self._reading
+        now, settings = time.monotonic(), self._replica.settings
+        reading, outlet = self._reading, self._outlet
         if self._timer:
             self._timer.cancel()
-        stalls_at = self._wrote_at + settings.stall_timeout if self._sending else math.inf
+        stalls_at = outlet.wrote_at + settings.stall_timeout if outlet.sending else math.inf
         waits_on_bare = reading.horizon and reading.horizon.bare and reading.until in ("idle", "turn")
         gives_up_at = self._heard_at + settings.turn_timeout if waits_on_bare else math.inf
         if now >= stalls_at:
-            return self.drop("stalled")
+            return outlet.drop("stalled")
         if now >= self._expires_at:
             self.stop(End("token_expired"))
         if now >= gives_up_at and self._idle:
             self.stop(End("timeout"))
         if now >= self._read_at:
             self.recheck()
-        if now >= self._beat_at() and self._started and not self._sending:
-            if self._direct and self._direct.try_write(HEARTBEAT):
-                self._wrote_at = now
+        if now >= self._beat_at() and outlet.started and not outlet.sending:
+            if self._try_write(HEARTBEAT):
+                self._served_at = now
             else:
                 self._wake()
         times = (stalls_at, self._expires_at, gives_up_at, self._read_at, self._beat_at())
         soonest = now + min(self._heartbeat, settings.stall_timeout)
-        at = min(soonest, *(at for at in times if at > now), math.inf)
+        at = min([soonest, *[at for at in times if at > now]])
         self._timer = asyncio.get_running_loop().call_later(at - now + 0.001, self._tick)
 
     def _beat_at(self) -> float:
         """A little early, on a grid, so that many idle readers share one wake-up."""
         grid = self._heartbeat / 16
-        return (self._wrote_at + self._heartbeat) // grid * grid
+        return (max(self._outlet.wrote_at, self._served_at) + self._heartbeat) // grid * grid
 
     def _wake(self) -> None:
         idle, self._idle = self._idle, None
         if idle and not idle.done():
             idle.set_result(None)
 
-    def _lost(self) -> None:
-        self.drop("disconnected")
-
-    async def _listen(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        if not (self._reading.ended or self._dialect.finished):
-            self._lost()
-
     def _log(self) -> None:
-        self._replica.metrics.stream_ends.labels(self._why).inc()
+        why = self._outlet.dropped or self._why
+        self._replica.metrics.stream_ends.labels(why).inc()
         facts = {
             "request_id": self._request_id,
             "session": self._session,
             "dialect": self._dialect.name,
-            "reason": self._why,
+            "reason": why,
             "offset": int(self._reading.position or 0),
             "seconds": round(time.monotonic() - self._opened_at, 3),
         }

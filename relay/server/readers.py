@@ -17,6 +17,8 @@ class OpenStream(Protocol):
 
     def stop(self, event: End | Retry) -> None: ...
 
+
+class Holder(Protocol):
     def drop(self, why: str) -> None: ...
 
 
@@ -25,7 +27,7 @@ class Readers:
         self._settings = settings
         self._open: set[OpenStream] = set()
         self._by_subject: Counter[str] = Counter()
-        self._unsent: dict[OpenStream, int] = {}
+        self._unsent: dict[Holder, int] = {}
         self._unsent_bytes = 0
         self._closing = False
         metrics.streams.set_function(lambda: len(self._open))
@@ -52,7 +54,7 @@ class Readers:
             if not self._by_subject[reader.subject]:
                 del self._by_subject[reader.subject]
 
-    def holding(self, reader: OpenStream, size: int) -> None:
+    def holding(self, reader: Holder, size: int) -> None:
         """Note that a reader has just made progress and holds this much unsent output.
 
         Past the shared budget, those that have been still the longest are dropped. They resume exactly.

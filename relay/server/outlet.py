@@ -1,0 +1,112 @@
+"""The socket's side of a stream: its headers, its bytes, and the client's going away."""
+
+import asyncio
+import time
+import zlib
+from collections.abc import Callable
+from typing import Self
+
+from starlette.types import Receive, Scope, Send
+
+from relay.server.connection import EXTENSION, Connection
+from relay.server.readers import Readers
+
+_SLICE_BYTES = 128 * 1024
+_HEADERS = (
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache, no-transform"),
+    (b"x-accel-buffering", b"no"),
+)
+_GZIP_HEADERS = ((b"content-encoding", b"gzip"), (b"vary", b"Accept-Encoding"))
+
+
+class Outlet:
+    """Use it as `async with`. The block is left early, with no error, if the client is lost or dropped."""
+
+    __slots__ = ("_connection", "_cutoff", "_gzip", "_listening", "_readers", "_receive", "_send", "dropped",
+                 "sending", "started", "wrote_at")  # fmt: skip
+
+    def __init__(self, scope: Scope, receive: Receive, send: Send, readers: Readers, *, gzip: bool) -> None:
+        self.started = self.sending = False
+        self.wrote_at = time.monotonic()
+        self.dropped = ""
+        """Why the connection was cut, if it was."""
+        self._receive, self._send, self._readers = receive, send, readers
+        self._connection: Connection | None = scope.get("extensions", {}).get(EXTENSION)
+        # Frames repeat their neighbours, so an 8 KiB window does, in a fifth of the default's memory.
+        self._gzip = zlib.compressobj(1, wbits=16 + 13, memLevel=5) if gzip else None
+        self._cutoff: asyncio.Timeout | None = None
+        self._listening: asyncio.Task[None] | None = None
+
+    async def __aenter__(self) -> Self:
+        self._cutoff = await asyncio.timeout(None).__aenter__()
+        if self._connection is None:
+            self._listening = asyncio.create_task(self._listen())
+        else:  # under `relay serve` the connection tells of its loss, which saves a task for each reader
+            self._connection.on_lost = self.drop
+            if self._connection.transport.is_closing():
+                self.drop()
+        return self
+
+    async def __aexit__(self, *error: object) -> bool:
+        cutoff, self._cutoff = self._cutoff, None
+        if self._listening:
+            self._listening.cancel()
+        if self._connection:
+            self._connection.on_lost = None
+        self._readers.holding(self, 0)
+        try:
+            await cutoff.__aexit__(*error)  # type: ignore[union-attr, arg-type]
+        except TimeoutError:
+            return True
+        return False
+
+    @property
+    def try_write(self) -> Callable[[bytes], bool]:
+        """Writes without the stream's task, or declines. Only for when that task is not writing."""
+        return self._connection.try_write if self._connection and not self._gzip else _decline
+
+    async def start(self, request_id: str) -> None:
+        self.started = True
+        headers = [*_HEADERS, (b"x-request-id", request_id.encode()), *(_GZIP_HEADERS if self._gzip else ())]
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+
+    async def write(self, data: bytes) -> None:
+        """In slices, so that what a slow reader holds is here, where it is counted, and progress shows."""
+        self.sending = True
+        for start in range(0, len(data), _SLICE_BYTES):
+            self.wrote_at = time.monotonic()
+            self._readers.holding(self, len(data))
+            body = data[start : start + _SLICE_BYTES]
+            if self._gzip:
+                body = self._gzip.compress(body) + self._gzip.flush(zlib.Z_SYNC_FLUSH)
+            await self._send({"type": "http.response.body", "body": body, "more_body": True})
+        self._readers.holding(self, 0)
+        self.sending, self.wrote_at = False, time.monotonic()
+
+    async def finish(self) -> None:
+        """A response that has not started is a 204."""
+        self.sending = True
+        if self._listening:  # a server may report a finished response as a disconnect
+            self._listening.cancel()
+        if not self.started:
+            await self._send({"type": "http.response.start", "status": 204})
+        body = self._gzip.flush() if self._gzip and self.started else b""
+        await self._send({"type": "http.response.body", "body": body})
+
+    def drop(self, why: str = "disconnected") -> None:
+        """Cut the connection. Returning from the handler would leave it open until its buffer is sent."""
+        if self._cutoff and not self.dropped:
+            self.dropped = why
+            self._cutoff.reschedule(0)
+            if self._connection and not self._connection.transport.is_closing():
+                self._connection.transport.abort()
+
+    async def _listen(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        self.drop()
+
+
+def _decline(data: bytes) -> bool:
+    return False
