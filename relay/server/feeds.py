@@ -5,6 +5,7 @@ is acknowledged, when a message does not join on to what it has seen, and on a s
 """
 
 import asyncio
+import math
 import random
 import time
 from collections import OrderedDict
@@ -24,6 +25,7 @@ POLL_SECONDS = 0.05
 _SWEEP_SECONDS = 5.0
 _SWEEP_FEEDS = 200  # a sweep's cost is capped, so with many feeds each is read less often
 _JUDGE_AGAIN_AFTER = 0.5
+_CROWD = 16  # readers, from which it pays to join up the messages that arrive together
 
 
 class Subscriber(Protocol):
@@ -35,17 +37,8 @@ class Subscriber(Protocol):
 
 
 class Feed:
-    __slots__ = (
-        "_again",
-        "_feeds",
-        "_pager",
-        "_reading",
-        "_timer",
-        "_timer_at",
-        "position",
-        "readers",
-        "session",
-    )
+    __slots__ = ("_again", "_due_at", "_feeds", "_gathered", "_pager", "_read_at", "_reading", "_timer",
+                 "_timer_at", "position", "readers", "session")  # fmt: skip
 
     def __init__(self, feeds: "Feeds", session: str) -> None:
         self.session = session
@@ -56,16 +49,25 @@ class Feed:
         self._reading: asyncio.Task[None] | None = None
         self._again = False
         self._timer: asyncio.TimerHandle | None = None
-        self._timer_at = 0.0
+        self._timer_at = self._read_at = math.inf
+        self._due_at = math.inf
+        """When the running turn is overdue. Nearly every message puts that off, which costs no timer."""
+        self._gathered: list[Batch] | None = None
 
     def on_message(self, message: bytes) -> None:
         parsed = parse_message(message)
         if parsed is None or parsed[0].prev != self.position or self in self._feeds.polled:
             return self.refresh()
         batch, due_in = parsed
-        self._offer(batch)
-        if due_in is not None:
-            self._refresh_in(due_in)
+        self.position = batch.last
+        if self._gathered:
+            self._gathered.append(batch)
+        elif len(self.readers) < _CROWD:
+            self._offer(batch)
+        else:  # a replica that falls behind then writes to each socket less often, and catches up
+            self._gathered = [batch]
+            asyncio.get_running_loop().call_soon(self._offer_gathered)
+        self._expect_end_in(due_in)
 
     def refresh(self) -> None:
         self._again = True
@@ -78,8 +80,12 @@ class Feed:
         if self._reading:
             self._reading.cancel()
 
+    def _offer_gathered(self) -> None:
+        if batches := self._gathered:
+            self._gathered = None
+            self._offer(Batch(batches[0].prev, [entry for batch in batches for entry in batch.entries]))
+
     def _offer(self, batch: Batch) -> None:
-        self.position = batch.last
         now, served, size = time.monotonic(), 0, 0
         for reader in self.readers:
             if written := reader.offer(batch, now):
@@ -116,14 +122,17 @@ class Feed:
         # If a live message has moved the feed on meanwhile, the page is old news.
         if self.position == after:
             if after is not None and page.entries and cursors.check(after, page.extent) == "ok":
-                self._offer(Batch(after, page.entries))
+                batch = Batch(after, page.entries)
             else:
-                self._offer(Batch(session.tail, []))  # whoever is elsewhere reads for itself
+                batch = Batch(session.tail, [])  # whoever is elsewhere reads for itself
+            self.position = batch.last
+            self._offer_gathered()
+            self._offer(batch)
+            due_in = session.due_in
+            self._expect_end_in(_JUDGE_AGAIN_AFTER if due_in is not None and due_in <= 0 else due_in)
         self._again |= self.position is not None and self.position < session.tail
         if session.closed and not self._again:
             self._recheck()
-        if session.due_in is not None:
-            self._refresh_in(session.due_in if session.due_in > 0 else _JUDGE_AGAIN_AFTER)
         if session.expires_in is not None and session.expires_in < 3600:
             self._refresh_in(session.expires_in)
 
@@ -131,18 +140,26 @@ class Feed:
         for reader in self.readers:
             reader.recheck()
 
+    def _expect_end_in(self, seconds: float | None) -> None:
+        self._due_at = math.inf if seconds is None else time.monotonic() + seconds
+        self._set_timer(self._due_at)
+
     def _refresh_in(self, seconds: float) -> None:
-        at = time.monotonic() + seconds
-        if self._timer is None or at < self._timer_at - 0.05:
+        self._read_at = min(self._read_at, time.monotonic() + seconds)
+        self._set_timer(self._read_at)
+
+    def _set_timer(self, at: float) -> None:
+        if at < self._timer_at - 0.05:
             if self._timer:
                 self._timer.cancel()
-            self._timer, self._timer_at = (
-                asyncio.get_running_loop().call_later(seconds + 0.01, self._ring),
-                at,
-            )
+            self._timer_at = at
+            self._timer = asyncio.get_running_loop().call_later(at - time.monotonic() + 0.01, self._ring)
 
     def _ring(self) -> None:
-        self._timer = None
+        self._timer_at = math.inf
+        if (at := min(self._read_at, self._due_at)) > time.monotonic():
+            return self._set_timer(at)
+        self._read_at = self._due_at = math.inf
         self.refresh()
 
 
