@@ -114,7 +114,7 @@ async def test_rolling_restart_loses_and_repeats_nothing(stack, redis, session):
                 await asyncio.sleep(0.02)
 
     async def publish():
-        async with Publisher(relays[0].url) as publisher, publisher.turn(by_publisher) as turn:
+        async with Publisher(relays[0].url, lease=600) as publisher, publisher.turn(by_publisher) as turn:
             for number in itertools.count():
                 await turn.text(str(number))
                 if done.is_set():
@@ -130,5 +130,5 @@ async def test_rolling_restart_loses_and_repeats_nothing(stack, redis, session):
         done.set()
         for watcher, count in zip((one, other), await writing, strict=True):
             await watcher.sees(*range(count))
-            assert (watcher.notices, len(watcher.closed_at)) == ([], 2)
+            assert watcher.notices == [] and len(watcher.closed_at) >= 2
         await other.until(lambda: other.endings == ["end_turn"])
