@@ -126,7 +126,7 @@ async def test_sessions_stay_with_their_worker_until_it_stops(redis, relay, pool
 
 
 async def test_session_leaves_a_full_worker_rather_than_go_unanswered(stack, redis, pool):
-    relay, gate = stack.relay(redis, queue_timeout=4), asyncio.Event()
+    relay, gate = stack.relay(redis, queue_timeout=7), asyncio.Event()
     chat, blocker = await Chat.create(relay, pool), await Chat.create(relay, pool)
     async with working(redis, pool, signing("first", gate), max_turns=1):
         await chat.say("hello")
