@@ -19,6 +19,23 @@ _MAX_HEADERS = 200
 _MAX_PIPELINED = 32
 
 
+class _OnePacket:
+    """uvicorn writes an answer's head and its body apart. The second packet is a tenth of an append's CPU."""
+
+    __slots__ = ("_head", "_transport", "close", "is_closing")
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport, self.close, self.is_closing = transport, transport.close, transport.is_closing
+        self._head: bytes | None = None
+
+    def write(self, data: bytes) -> None:
+        if self._head is None and data.startswith(STATUS_LINE[200]) and b"\r\ncontent-length: " in data:
+            self._head = data
+        else:
+            self._transport.write(self._head + data if self._head else data)
+            self._head = b""
+
+
 class Connection(HttpToolsProtocol):
     """uvicorn has no limit on the size of headers, the time to send them, or the requests that it queues."""
 
@@ -118,6 +135,8 @@ class Connection(HttpToolsProtocol):
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         self._running = cycle
+        if cycle.scope["method"] == "POST":
+            cycle.transport = _OnePacket(self.transport)  # type: ignore[assignment]
         super()._start_asgi_task(cycle, app)
 
     def _expect_head(self) -> None:

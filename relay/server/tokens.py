@@ -74,7 +74,7 @@ class Tokens:
         """The caller checks `expires_at`, since a grant is remembered past it."""
         if self._public:
             self._public.keep_fresh()
-        digest = hashlib.sha256(token).digest()
+        digest = hashlib.blake2s(token).digest()
         if (grant := self._verified.get(digest)) is None:
             grant = await self._decode(token)
             if len(self._verified) >= _REMEMBERED_TOKENS:
