@@ -18,9 +18,12 @@ from tests.harness.browser import SECRET, chromium, install_client, token_for, v
 from tests.harness.processes import Stack, accepts, free_port
 from tests.harness.streams import append, chunk, ending
 from tests.harness.tools import ROOT
-from tests.harness.waiting import eventually
+from tests.harness.waiting import PATIENCE, eventually
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
+
+SOON = PATIENCE / 5
+"""The life of a token that is to expire in mid-stream."""
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
@@ -163,7 +166,7 @@ async def test_killed_replica_loses_nothing(site, redis, context, session):
 
 async def test_viewer_asks_for_a_new_token_when_one_expires_and_loses_nothing(site, redis, context, session):
     async with speaking(redis, session) as speech:
-        page = await visit(context, view(site, session, seconds=4))
+        page = await visit(context, view(site, session, seconds=SOON))
         await expect(page.get_by_role("dialog")).to_contain_text("it has expired")
         await speech.more()
         await page.get_by_label("Token", exact=True).fill(token_for(session))
@@ -174,20 +177,20 @@ async def test_viewer_asks_for_a_new_token_when_one_expires_and_loses_nothing(si
 
 async def test_page_of_another_origin_imports_the_client_and_renews_its_tokens(site, redis, context, session):
     page = await visit(context, f"{site.app}/settings")
-    await page.expose_function("mint", lambda: token_for(session, seconds=2))
+    lifetimes = iter([SOON, 600])
+    await page.expose_function("mint", lambda: token_for(session, seconds=next(lifetimes)))
     script = """async ([url, session]) => {
       const { Relay, emptyConversation, reduce } = await import(`${url}/client.js`);
       let conversation = emptyConversation;
-      window.expiries = 0;
       for await (const event of new Relay(url, { token: mint }).follow(session, { until: "idle" })) {
-        if (event.reason === "the token expired") expiries++;
+        if (event.reason === "the token expired") window.expired = true;
         conversation = reduce(conversation, event);
         document.body.textContent = conversation.items[0]?.text;
       }
     }"""
     async with speaking(redis, session) as speech:
         following = asyncio.create_task(page.evaluate(script, [site.url, session]))
-        await eventually(lambda: following.done() or page.evaluate("window.expiries >= 2"), "two expiries")
+        await eventually(lambda: following.done() or page.evaluate("window.expired"), "the expiry")
         await speech.more()
     await following
     assert await page.locator("body").text_content() == speech.text

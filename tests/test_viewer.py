@@ -314,9 +314,11 @@ async def test_raw_stream_shows_fields_heartbeats_and_a_cut_that_resumes(strict_
 async def test_gap_lost_worker_and_deletion_are_plain_to_see(strict_relay, context, session):
     for _ in range(4):
         append(strict_relay, session, *map(chunk, range(100)))
+    append(strict_relay, session, update("tool_call", toolCallId="t", status="in_progress"))
     page = await view(context, strict_relay, session, token_for(session))
     await expect(page.locator(".notice").first).to_contain_text("Part of this session is missing")
-    await expect(page.locator(".notice").last).to_contain_text("The worker was lost")
+    await expect(page.locator(".notice").last).to_contain_text("Worker lost")
+    await expect(page.locator(".tool .status")).to_have_text("Unfinished")
     strict_relay.http.delete(f"/v1/sessions/{session}").raise_for_status()
     await expect(page.locator("#connection")).to_have_text("Deleted")
     await expect(page.get_by_label("Message")).to_be_hidden()
@@ -371,7 +373,8 @@ async def test_viewer_asks_for_a_token_and_offers_only_what_it_allows(strict_rel
     await expect(button(page, "Stop")).to_be_visible()
     await expect(page.locator("#new")).to_be_hidden()
 
-    page = await visit(context, f"{strict_relay.url}/#token={token_for(session + ':*', agents=['mine'])}")
+    page = await visit(context, f"{strict_relay.url}/")
+    await page.goto(f"{strict_relay.url}/#token={token_for(session + ':*', agents=['mine'])}")
     await expect(page.get_by_label("Agent")).to_have_value("mine")
     assert "token" not in page.url
     await page.get_by_label("Message").fill("Hello")

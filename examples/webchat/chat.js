@@ -22,7 +22,8 @@ async function open() {
   let conversation = emptyConversation;
   draw(conversation);
   const { sessions } = await relay.listSessions();
-  const link = ({ sessionId }) => make("a", { href: `#${sessionId}`, textContent: `${sessionId.slice(0, -26)} ` });
+  const link = ({ sessionId }) =>
+    make("a", { href: `#${sessionId}`, textContent: `${sessionId.slice(0, -26)} ` });
   $("#sessions").replaceChildren(...sessions.map(link));
   if (!openSession()) return;
   for await (const event of relay.follow(openSession(), { compact: true, signal })) {
@@ -32,7 +33,9 @@ async function open() {
 
 function draw({ items, pending, running }) {
   const said = items.filter((item) => item.type === "user" || item.type === "agent");
-  $("#messages").replaceChildren(...said.map(({ type, text }) => make("p", { className: type, textContent: text })));
+  $("#messages").replaceChildren(
+    ...said.map(({ type, text }) => make("p", { className: type, textContent: text })),
+  );
   $("#questions").replaceChildren(...pending.flatMap(buttons));
   $("#status").textContent = running ? "The agent is working." : (items.at(-1)?.error?.message ?? "");
 }
@@ -41,7 +44,8 @@ function buttons({ id, params }) {
   return (params.options ?? []).map(({ optionId, name }) =>
     make("button", {
       textContent: `${name}: ${params.toolCall?.title ?? params.title}`,
-      onclick: () => relay.reply(openSession(), id, { outcome: { outcome: "selected", optionId } }).catch(report),
+      onclick: () =>
+        relay.reply(openSession(), id, { outcome: { outcome: "selected", optionId } }).catch(report),
     }),
   );
 }

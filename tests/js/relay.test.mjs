@@ -13,7 +13,9 @@ const { RELAY_TEST_URL: url, RELAY_TEST_SECRET: secret } = process.env;
 
 function mint({ seconds = 600, sessions = ["*"] } = {}) {
   const claims = { exp: Date.now() / 1000 + seconds, scope: "read prompt publish admin", sessions };
-  const signed = [{ alg: "HS256" }, claims].map((part) => Buffer.from(JSON.stringify(part)).toString("base64url")).join(".");
+  const signed = [{ alg: "HS256" }, claims]
+    .map((part) => Buffer.from(JSON.stringify(part)).toString("base64url"))
+    .join(".");
   return `${signed}.${createHmac("sha256", secret).update(signed).digest("base64url")}`;
 }
 
@@ -38,7 +40,9 @@ async function behind(t, trouble) {
   const server = http.createServer((request, response) => {
     const [method, headers] = [request.method, { ...request.headers, "accept-encoding": "identity" }];
     const forward = async () => {
-      const upstream = request.pipe(http.request(url + request.url.replace("/prefix", ""), { method, headers, agent: false }));
+      const upstream = request.pipe(
+        http.request(url + request.url.replace("/prefix", ""), { method, headers, agent: false }),
+      );
       const [answer] = await once(upstream, "response");
       response.on("close", () => upstream.destroy());
       response.writeHead(answer.statusCode, { "Content-Type": answer.headers["content-type"] ?? "" });
@@ -52,7 +56,8 @@ async function behind(t, trouble) {
 }
 
 const pass = async (response, forward) => (await forward()).pipe(response);
-const loseFirstAnswer = (n, response, forward) => (n ? pass(response, forward) : forward().then(() => response.destroy()));
+const loseFirstAnswer = (n, response, forward) =>
+  n ? pass(response, forward) : forward().then(() => response.destroy());
 
 async function collect(following, react = () => {}) {
   const events = [];
@@ -60,7 +65,8 @@ async function collect(following, react = () => {}) {
   return events;
 }
 const framesOf = (events) => events.filter((event) => event.type === "frame").map((event) => event.frame);
-const reasonsOf = (events) => events.filter((event) => event.state === "waiting").map((event) => event.reason);
+const reasonsOf = (events) =>
+  events.filter((event) => event.state === "waiting").map((event) => event.reason);
 
 describe("a client", { concurrency: true }, () => {
   test("gets every frame once, wherever its connections are cut", async (t) => {
@@ -89,7 +95,9 @@ describe("a client", { concurrency: true }, () => {
     const following = relay.follow(session, { until: "idle" });
     const events = await collect(following, (event) => event.delay > 1000 && following.reconnect());
     assert.deepEqual(framesOf(events), [chunk("a"), ending()]);
-    const [first, second, third] = events.filter((event) => event.state === "waiting").map((event) => event.delay);
+    const [first, second, third] = events
+      .filter((event) => event.state === "waiting")
+      .map((event) => event.delay);
     assert.ok(first <= 500 && second >= 500 && third === 60_000);
   });
 
@@ -108,7 +116,7 @@ describe("a client", { concurrency: true }, () => {
     const session = await sessionWith(chunk("a"));
     let calls = 0;
     async function token() {
-      if (++calls === 1) return mint({ seconds: 4 });
+      if (++calls === 1) return mint({ seconds: 6 });
       if (calls === 2) throw new Error("the app is down");
       await append(session, chunk("b"), ending());
       return mint();
@@ -120,7 +128,8 @@ describe("a client", { concurrency: true }, () => {
 
   test("throws what trying again cannot mend", async () => {
     const session = await sessionWith(chunk("a"));
-    const refused = (token, id, code) => assert.rejects(collect(new Relay(url, { token }).follow(id)), { name: "RelayError", code });
+    const refused = (token, id, code) =>
+      assert.rejects(collect(new Relay(url, { token }).follow(id)), { name: "RelayError", code });
     await refused(() => mint({ seconds: -1 }), session, "unauthorized");
     await refused(() => ({ token: mint() }), session, "unauthorized");
     await refused("tök en", session, "unauthorized");
@@ -134,10 +143,17 @@ describe("a client", { concurrency: true }, () => {
   test("stops at its turn's end, even if the stream broke just after that frame", async (t) => {
     const session = await sessionWith(prompt("1"), ending(), prompt("2"), ending());
     const relay = await behind(t, async (n, response, forward) => {
-      response.end(Buffer.concat(await (await forward()).toArray()).toString().replace(/event: end\n.*\n\n/, ""));
+      response.end(
+        Buffer.concat(await (await forward()).toArray())
+          .toString()
+          .replace(/event: end\n.*\n\n/, ""),
+      );
     });
     const events = await collect(relay.follow(session, { until: "turn" }));
-    assert.deepEqual([framesOf(events), events.at(-1)], [[prompt("1"), ending()], { type: "end", reason: "turn" }]);
+    assert.deepEqual(
+      [framesOf(events), events.at(-1)],
+      [[prompt("1"), ending()], { type: "end", reason: "turn" }],
+    );
   });
 
   test("ends when it comes back to a session that has closed", async () => {
@@ -152,32 +168,48 @@ describe("a client", { concurrency: true }, () => {
   });
 
   test("is told to reset when its cursor is not of this log", async () => {
-    const events = await collect(direct.follow(await sessionWith(chunk("a")), { after: 12345, until: "now" }));
+    const events = await collect(
+      direct.follow(await sessionWith(chunk("a")), { after: 12345, until: "now" }),
+    );
     assert.deepEqual(events.map((event) => event.type).slice(2), ["reset", "frame", "live", "end"]);
   });
 
   test("lets go of its connection on abort and on break", async (t) => {
     const session = await sessionWith(chunk("a"));
     const closed = [];
-    const relay = await behind(t, (n, response, forward) => closed.push(once(response, "close")) && pass(response, forward));
+    const relay = await behind(
+      t,
+      (n, response, forward) => closed.push(once(response, "close")) && pass(response, forward),
+    );
     const stop = new AbortController();
-    await collect(relay.follow(session, { signal: stop.signal }), ({ type }) => type === "live" && setTimeout(() => stop.abort()));
+    await collect(
+      relay.follow(session, { signal: stop.signal }),
+      ({ type }) => type === "live" && setTimeout(() => stop.abort()),
+    );
     for await (const event of relay.follow(session)) if (event.type === "live") break;
     assert.equal((await Promise.all(closed)).length, 2);
   });
 
   test("starts one turn when the answer to its prompt is lost", async (t) => {
-    const { sessionId } = await (await behind(t, loseFirstAnswer)).createSession({ sessionId: `é?#%${randomUUID()}` });
+    const { sessionId } = await (
+      await behind(t, loseFirstAnswer)
+    ).createSession({ sessionId: `é?#%${randomUUID()}` });
     const { turn } = await (await behind(t, loseFirstAnswer)).prompt(sessionId, "Once");
     const events = (await collect(direct.follow(sessionId, { until: "now" }))).filter((event) => event.frame);
-    assert.deepEqual(events.map(({ offset, frame }) => [offset, frame.params.prompt[0].text]), [[turn, "Once"]]);
+    assert.deepEqual(
+      events.map(({ offset, frame }) => [offset, frame.params.prompt[0].text]),
+      [[turn, "Once"]],
+    );
     await assert.rejects(direct.prompt(sessionId, "Twice"), { code: "turn_running", status: 409 });
   });
 
   test("lists, replies and cancels", async () => {
     const session = await sessionWith(prompt("Go"), ask(7));
     const { sessions } = await direct.listSessions({ prefix: session, updatedAfter: new Date(0) });
-    assert.deepEqual(sessions.map((each) => each.pending), [[ask(7)]]);
+    assert.deepEqual(
+      sessions.map((each) => each.pending),
+      [[ask(7)]],
+    );
     await direct.reply(session, 7, ALLOW);
     await assert.rejects(direct.reply(session, 7, ALLOW), { code: "not_pending" });
     await direct.cancel(session, { turn: sessions[0].turn });

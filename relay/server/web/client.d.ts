@@ -6,7 +6,12 @@ export class Relay {
   follow(sessionId: string, options?: FollowOptions): Following;
   /** The sessions that the token may see, last updated first. `cursor` is the `next` of the page before. */
   listSessions(
-    options?: Abortable & { prefix?: string; updatedAfter?: Date | string; limit?: number; cursor?: string | null },
+    options?: Abortable & {
+      prefix?: string;
+      updatedAfter?: Date | string;
+      limit?: number;
+      cursor?: string | null;
+    },
   ): Promise<{ sessions: Session[]; next: string | null }>;
   getSession(sessionId: string, options?: Abortable): Promise<Session>;
   /** Without `sessionId`, the relay makes one up under the token's prefix. `agent` names a worker pool. */
@@ -52,7 +57,9 @@ export interface FollowOptions extends Abortable {
   /** Milliseconds without a byte after which a connection counts as dead: 40,000, or over two heartbeats. */
   silence?: number;
   /** Sees the stream as it came. */
-  trace?: (part: { id?: string; event?: string; data: string } | { retry: number } | { comment: string }) => void;
+  trace?: (
+    part: { id?: string; event?: string; data: string } | { retry: number } | { comment: string },
+  ) => void;
 }
 
 /** Can be iterated once. It throws a RelayError only for what trying again cannot mend. */
@@ -138,7 +145,13 @@ export interface Conversation {
 
 /** `key` is unique in its conversation, and stays as the item grows. */
 export type Item = { readonly key: string } & Readonly<
-  | { type: "user" | "agent" | "thought"; text: string; content: ContentBlock[]; messageId: string | null; prompt?: true }
+  | {
+      type: "user" | "agent" | "thought";
+      text: string;
+      content: ContentBlock[];
+      messageId: string | null;
+      prompt?: true;
+    }
   | {
       type: "tool";
       toolCallId: string;

@@ -58,13 +58,19 @@ function changesByFrame({ id: key, offset, frame }, conversation) {
   if (update?.sessionUpdate === "state_update") return update.state === "running" ? start : {};
   if (update) return changesByUpdate(key, update, conversation);
   if (frame.method === "session/prompt") {
-    const prompt = message({ type: "user", key, messageId: null, prompt: true }, objectsIn(frame.params?.prompt));
+    const prompt = message(
+      { type: "user", key, messageId: null, prompt: true },
+      objectsIn(frame.params?.prompt),
+    );
     return { ...start, items: [...items, prompt] };
   }
   if (isAsk(frame)) return { items: [...items, request(key, frame)], pending: [...pending, frame] };
   if (frame.method === undefined) {
     const answered = ({ id }) => id === frame.id;
-    return { items: closeRequests(items, answered, frame.result), pending: pending.filter((ask) => !answered(ask)) };
+    return {
+      items: closeRequests(items, answered, frame.result),
+      pending: pending.filter((ask) => !answered(ask)),
+    };
   }
 }
 
@@ -87,7 +93,9 @@ function changesByUpdate(key, update, conversation) {
 
 /** Content starts a turn, unless the last one was announced: then it is a straggler or a replay. */
 function startByContent({ items, running }) {
-  return running || items.findLast((item) => item.type === "ending")?.turn ? {} : { running: true, stopReason: null };
+  return running || items.findLast((item) => item.type === "ending")?.turn
+    ? {}
+    : { running: true, stopReason: null };
 }
 
 /** The relay knows what the frames cannot tell after a gap or a late start. */

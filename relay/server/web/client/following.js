@@ -25,7 +25,7 @@ class Following {
   constructor(http, path, { silence = 40_000, ...options }) {
     this.#http = http;
     this.#path = path;
-    this.#options = { silence, ...options };
+    this.#options = { ...options, silence: Math.min(silence, 2 ** 31 - 1) }; // a longer timer fires at once
     this.#events = this.#run();
   }
 
@@ -95,7 +95,7 @@ class Following {
     });
     const reader = response.body.getReader();
     const decoder = new TextDecoder();
-    for (let read; !(read = await this.#watched(reader.read())).done; ) {
+    for (let read; !(read = await this.#watched(reader.read())).done;) {
       parser.feed(decoder.decode(read.value, { stream: true }));
       for (const message of messages.splice(0)) {
         signal.throwIfAborted();
@@ -147,7 +147,8 @@ class Following {
       [globalThis.document, "visibilitychange", wake],
     ];
     for (const [target, name, listener] of listeners) target?.addEventListener?.(name, listener);
-    return () => listeners.forEach(([target, name, listener]) => target?.removeEventListener?.(name, listener));
+    return () =>
+      listeners.forEach(([target, name, listener]) => target?.removeEventListener?.(name, listener));
   }
 }
 

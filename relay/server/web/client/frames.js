@@ -9,7 +9,9 @@ const CLIENT_METHODS =
 
 /** The frame's session update, or null. */
 function updateOf({ method, params }) {
-  return method === "session/update" && typeof params?.update?.sessionUpdate === "string" ? params.update : null;
+  return method === "session/update" && typeof params?.update?.sessionUpdate === "string"
+    ? params.update
+    : null;
 }
 
 /** How the frame ends a turn, or null if it does not. */
@@ -22,14 +24,24 @@ function endingOf(frame) {
   if (method !== undefined) return null;
   if (error != null) {
     const message = stringOr(error.message, JSON.stringify(error));
-    return { stopReason: stringOr(error.data?.reason, "error"), error: { ...(isObject(error) && error), message } };
+    return {
+      stopReason: stringOr(error.data?.reason, "error"),
+      error: { ...(isObject(error) && error), message },
+    };
   }
-  return result?.stopReason === undefined ? null : { stopReason: stringOr(result.stopReason, "other"), error: null };
+  return result?.stopReason === undefined
+    ? null
+    : { stopReason: stringOr(result.stopReason, "other"), error: null };
 }
 
 /** Whether the agent asks something, and waits for the answer. */
 function isAsk({ id, method }) {
-  return id !== undefined && typeof method === "string" && method !== "session/update" && !CLIENT_METHODS.test(method);
+  return (
+    id !== undefined &&
+    typeof method === "string" &&
+    method !== "session/update" &&
+    !CLIENT_METHODS.test(method)
+  );
 }
 
 export { endingOf, isAsk, isObject, objectsIn, stringOr, updateOf };

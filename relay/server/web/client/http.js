@@ -18,7 +18,8 @@ class Http {
 
   constructor(url, { token, credentials } = {}) {
     this.#base = new URL(url, globalThis.location?.href);
-    if (!/^https?:$/.test(this.#base.protocol)) throw new TypeError("a relay's URL starts with http:// or https://");
+    if (!/^https?:$/.test(this.#base.protocol))
+      throw new TypeError("a relay's URL starts with http:// or https://");
     this.#base.pathname = this.#base.pathname.replace(/\/*$/, "/");
     this.#source = token;
     this.#credentials = credentials;
@@ -70,7 +71,11 @@ async function refusal(response) {
   const problem = await response.json().catch(() => null);
   const details = { status, retryAfter: Number(headers.get("Retry-After")) || null };
   if (typeof problem?.code === "string") return new RelayError(problem.code, problem.detail, details);
-  return new RelayError(status >= 500 ? "unavailable" : "unexpected", `the server answered ${status}`, details);
+  return new RelayError(
+    status >= 500 ? "unavailable" : "unexpected",
+    `the server answered ${status}`,
+    details,
+  );
 }
 
 function asRelayError(error, message = error?.message) {
@@ -98,8 +103,8 @@ function backoff(failures) {
 /** Resolves after the time, or as soon as the signal aborts. */
 function pause(milliseconds, signal) {
   let timer;
-  return unlessAborted(new Promise((resolve) => (timer = setTimeout(resolve, milliseconds))), signal).catch(() =>
-    clearTimeout(timer),
+  return unlessAborted(new Promise((resolve) => (timer = setTimeout(resolve, milliseconds))), signal).catch(
+    () => clearTimeout(timer),
   );
 }
 

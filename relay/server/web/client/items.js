@@ -7,7 +7,9 @@ const isText = (block) => block?.type === "text" && typeof block.text === "strin
 /** `fields` say what the message is: its type, key and messageId. */
 function message(fields, content) {
   // Joined with +, which does not copy a long text for each chunk.
-  const text = content.filter(isText).reduce((all, block) => (all ? `${all}\n\n${block.text}` : block.text), "");
+  const text = content
+    .filter(isText)
+    .reduce((all, block) => (all ? `${all}\n\n${block.text}` : block.text), "");
   return { ...fields, content, text };
 }
 
@@ -29,17 +31,24 @@ function addChunk(items, fields, block) {
 /** Some agents say the prompt back. */
 function echoes(block, item) {
   if (!item?.prompt) return false;
-  return isText(block) ? item.text.includes(block.text) : item.content.some(({ type }) => type === block.type);
+  return isText(block)
+    ? item.text.includes(block.text)
+    : item.content.some(({ type }) => type === block.type);
 }
 
 /** ACP v2 sends whole messages, which replace those of the same id. The first user message is the prompt. */
 function putMessage(items, fields, content) {
   const { type, messageId } = fields;
-  let index = messageId === null ? -1 : items.findLastIndex((i) => i.type === type && i.messageId === messageId);
-  if (index < 0 && type === "user") index = findInTurn(items, (item) => item.prompt && item.messageId === null);
+  let index =
+    messageId === null ? -1 : items.findLastIndex((i) => i.type === type && i.messageId === messageId);
+  if (index < 0 && type === "user")
+    index = findInTurn(items, (item) => item.prompt && item.messageId === null);
   if (index < 0) return [...items, message(fields, objectsIn(content))];
   const old = items[index];
-  return items.with(index, message({ ...old, messageId }, content === undefined ? old.content : objectsIn(content)));
+  return items.with(
+    index,
+    message({ ...old, messageId }, content === undefined ? old.content : objectsIn(content)),
+  );
 }
 
 function putTool(items, key, update) {
@@ -47,13 +56,23 @@ function putTool(items, key, update) {
   const same = (item) => item.type === "tool" && item.toolCallId === toolCallId;
   // Agents reuse ids from turn to turn, but a call may also finish after its turn.
   const index = update.sessionUpdate === "tool_call" ? findInTurn(items, same) : items.findLastIndex(same);
-  const blank = { type: "tool", key, toolCallId, title: "", kind: "other", status: "pending", content: [], locations: [] };
+  const blank = {
+    type: "tool",
+    key,
+    toolCallId,
+    title: "",
+    kind: "other",
+    status: "pending",
+    content: [],
+    locations: [],
+  };
   const tool = { ...(items[index] ?? blank) };
   if (update.sessionUpdate === "tool_call_content_chunk") {
     tool.content = [...tool.content, ...objectsIn([update.content])];
   } else {
     for (const name of ["title", "kind", "status"]) tool[name] = stringOr(update[name], tool[name]);
-    for (const name of ["content", "locations"]) if (Array.isArray(update[name])) tool[name] = objectsIn(update[name]);
+    for (const name of ["content", "locations"])
+      if (Array.isArray(update[name])) tool[name] = objectsIn(update[name]);
     for (const name of ["rawInput", "rawOutput"]) if (update[name] != null) tool[name] = update[name];
     tool.title ||= stringOr(update.name, "");
   }

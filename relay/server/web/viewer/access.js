@@ -9,9 +9,10 @@ const STORAGE_KEY = `acp-relay token ${base.pathname}`;
 const dialog = byId("sign-in");
 
 // A link can hand over a token in its fragment, which no server sees.
-const given = new URLSearchParams(location.hash.slice(1)).get("token");
-if (given) {
-  sessionStorage.setItem(STORAGE_KEY, given);
+const given = () => new URLSearchParams(location.hash.slice(1)).get("token");
+addEventListener("hashchange", () => given() && location.reload());
+if (given()) {
+  sessionStorage.setItem(STORAGE_KEY, given());
   history.replaceState(null, "", location.pathname + location.search);
 }
 let token = sessionStorage.getItem(STORAGE_KEY);
@@ -22,14 +23,24 @@ export let relay = new Relay(base, { token });
 export function allowed() {
   const { scope, sessions, agents, sub } = claims() ?? { scope: "read prompt", sessions: ["*"] };
   const prompt = asText(scope).split(/\s+/).includes("prompt");
-  const prefix = listOf(sessions).map(asText).find((pattern) => pattern.endsWith("*"));
-  return { prompt, create: prompt && prefix !== undefined, prefix: prefix?.slice(0, -1), agents, subject: asText(sub) };
+  const prefix = listOf(sessions)
+    .map(asText)
+    .find((pattern) => pattern.endsWith("*"));
+  return {
+    prompt,
+    create: prompt && prefix !== undefined,
+    prefix: prefix?.slice(0, -1),
+    agents,
+    subject: asText(sub),
+  };
 }
 
 function claims() {
   try {
     const payload = atob(token.split(".")[1].replaceAll("-", "+").replaceAll("_", "/"));
-    const found = JSON.parse(new TextDecoder().decode(Uint8Array.from(payload, (each) => each.charCodeAt(0))));
+    const found = JSON.parse(
+      new TextDecoder().decode(Uint8Array.from(payload, (each) => each.charCodeAt(0))),
+    );
     return found.sessions ? found : null;
   } catch {
     return null;
@@ -40,6 +51,7 @@ export function askForToken(problem = "") {
   if (dialog.open) return;
   setText(byId("sign-in-problem"), token ? problem : "");
   byId("forget-token").hidden = !token;
+  byId("account").hidden = false; // the way back, for someone who closes the dialog
   dialog.showModal();
 }
 
@@ -47,7 +59,7 @@ export function askForToken(problem = "") {
 export function onToken(listener) {
   function changed() {
     byId("account").hidden = !token;
-    setText(byId("account-name"), allowed().subject || "Signed in");
+    setText(byId("account-name"), token ? allowed().subject || "Signed in" : "No token");
     listener();
   }
   byId("change-token").onclick = () => askForToken();
@@ -57,7 +69,9 @@ export function onToken(listener) {
   };
   dialog.querySelector("form").onsubmit = async (event) => {
     event.preventDefault();
-    const typed = byId("token").value.trim().replace(/^Bearer\s+/i, "");
+    const typed = byId("token")
+      .value.trim()
+      .replace(/^Bearer\s+/i, "");
     const candidate = new Relay(base, { token: typed });
     try {
       await candidate.listSessions({ limit: 1 });

@@ -3,6 +3,8 @@
 export const inAddress = (name) => new URLSearchParams(location.search).get(name) || null;
 
 export function addressOf(sessionId, agent = inAddress("agent")) {
-  const query = new URLSearchParams(Object.entries({ agent, session: sessionId }).filter(([, value]) => value));
+  const query = new URLSearchParams(
+    Object.entries({ agent, session: sessionId }).filter(([, value]) => value),
+  );
   return `${location.pathname}?${query}`.replace(/\?$/, "");
 }

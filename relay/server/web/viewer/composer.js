@@ -43,7 +43,9 @@ export async function attempt(action) {
 }
 
 export const randomHex = (bytes) =>
-  Array.from(crypto.getRandomValues(new Uint8Array(bytes)), (byte) => byte.toString(16).padStart(2, "0")).join("");
+  Array.from(crypto.getRandomValues(new Uint8Array(bytes)), (byte) =>
+    byte.toString(16).padStart(2, "0"),
+  ).join("");
 
 box.oninput = () => sessionStorage.setItem(draftKey(), box.value);
 box.onkeydown = (event) => {

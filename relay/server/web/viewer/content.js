@@ -9,7 +9,10 @@ export const isText = (block) => block.type === "text" && typeof block.text === 
 export function attachment(block) {
   const { type, mimeType, data } = block;
   if (type === "image" && /^image\/(png|jpeg|gif|webp)$/.test(asText(mimeType)) && data) {
-    return element("img.attachment", { src: `data:${mimeType};base64,${asText(data)}`, alt: "An attached image" });
+    return element("img.attachment", {
+      src: `data:${mimeType};base64,${asText(data)}`,
+      alt: "An attached image",
+    });
   }
   if (type === "resource_link") {
     const name = link(block.uri, asText(block.title ?? block.name));
@@ -20,7 +23,9 @@ export function attachment(block) {
 }
 
 export function toolContent({ content, locations, rawInput, rawOutput }) {
-  const places = listOf(locations).map(({ path, line }) => [path, line].filter(Boolean).map(asText).join(":"));
+  const places = listOf(locations).map(({ path, line }) =>
+    [path, line].filter(Boolean).map(asText).join(":"),
+  );
   return [
     ...(places.length ? [element("p.places", {}, places.join(", "))] : []),
     ...labelled("Input", rawInput),

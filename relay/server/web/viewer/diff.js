@@ -9,7 +9,8 @@ const LINE_TAGS = { "+": "ins", "-": "del", "@": "span.hunk" };
 export function diffView({ path, oldText, newText, changes, patch }) {
   const lines = changes ? asText(patch?.text).split("\n") : compare(asText(oldText), asText(newText));
   const paths = changes ? listOf(changes).map((change) => asText(change.path)) : [asText(path)];
-  const count = (sign) => lines.filter((line) => line[0] === sign && !(changes && /^(\+\+\+|---) /.test(line))).length;
+  const count = (sign) =>
+    lines.filter((line) => line[0] === sign && !(changes && /^(\+\+\+|---) /.test(line))).length;
   const shown = lines.slice(0, MOST_LINES);
   if (lines.length > shown.length) shown.push(`@@ and ${lines.length - shown.length} more lines @@`);
   return element(
@@ -22,7 +23,11 @@ export function diffView({ path, oldText, newText, changes, patch }) {
       element("span.added", {}, `+${count("+")}`),
       element("span.removed", {}, `−${count("-")}`),
     ),
-    element("pre", {}, shown.map((line) => line && element(LINE_TAGS[line[0]] ?? "span", {}, line))),
+    element(
+      "pre",
+      {},
+      shown.map((line) => line && element(LINE_TAGS[line[0]] ?? "span", {}, line)),
+    ),
   );
 }
 

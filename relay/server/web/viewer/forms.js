@@ -15,8 +15,18 @@ export function form(schema, answer) {
     answer({ action: "accept", ...(schema && { content }) });
   }
   const row = ({ name, property: { title, description }, input }) =>
-    element("label", {}, asText(title ?? name), input, description && element("span.hint", {}, asText(description)));
-  const decline = element("button", { type: "button", onclick: () => answer({ action: "decline" }) }, "Decline");
+    element(
+      "label",
+      {},
+      asText(title ?? name),
+      input,
+      description && element("span.hint", {}, asText(description)),
+    );
+  const decline = element(
+    "button",
+    { type: "button", onclick: () => answer({ action: "decline" }) },
+    "Decline",
+  );
   const actions = element("div.actions", {}, element("button.primary", {}, "Answer"), decline);
   return element("form", { onsubmit }, fields.map(row), actions);
 }
@@ -28,7 +38,9 @@ function field(property, required) {
   const choices = choicesOf(multiple ? (property.items ?? {}) : property);
   if (choices.length) {
     const isPreset = (choice) => [preset].flat().includes(choice.const);
-    const options = choices.map((c) => element("option", { selected: isPreset(c) }, asText(c.title ?? c.const)));
+    const options = choices.map((c) =>
+      element("option", { selected: isPreset(c) }, asText(c.title ?? c.const)),
+    );
     const input = element("select", { multiple, required }, !multiple && element("option"), options);
     const chosen = () => choices.filter((_, index) => options[index].selected).map((choice) => choice.const);
     return { input, read: () => (multiple ? chosen() : chosen()[0]) };
@@ -40,9 +52,15 @@ function field(property, required) {
   const numeric = type === "number" || type === "integer";
   const kind = numeric && { type: "number", step: type === "integer" ? "1" : "any" };
   const input = element("input", { ...kind, required, value: asText(preset) });
-  return { input, read: () => (input.value === "" ? undefined : numeric ? input.valueAsNumber : input.value) };
+  return {
+    input,
+    read: () => (input.value === "" ? undefined : numeric ? input.valueAsNumber : input.value),
+  };
 }
 
 function choicesOf(property) {
-  return [...listOf(property.oneOf ?? property.anyOf), ...listOf(property.enum).map((value) => ({ const: value }))];
+  return [
+    ...listOf(property.oneOf ?? property.anyOf),
+    ...listOf(property.enum).map((value) => ({ const: value })),
+  ];
 }

@@ -1,4 +1,5 @@
-// A view for each type of item. A view has a `node`, and one that can grow has `update`.
+// A view for each type of item. A view has a `node`, and one that can change has `update(item, over)`,
+// where `over` says that the item's turn has ended.
 
 import { attachment, folded, isText, toolContent } from "./content.js";
 import { asText, element, setChildren } from "./dom.js";
@@ -10,6 +11,7 @@ const STATUSES = new Map([
   ["in_progress", "Running"],
   ["completed", "Done"],
   ["failed", "Failed"],
+  ["unfinished", "Unfinished"],
 ]);
 const STOPS = new Map([
   ["cancelled", "Stopped"],
@@ -18,10 +20,10 @@ const STOPS = new Map([
   ["refusal", "The agent refused to go on"],
 ]);
 const FAILURES = new Map([
-  ["worker_lost", "The worker was lost"],
-  ["no_worker", "No worker took this prompt"],
-  ["turn_timeout", "The turn ran out of time"],
-  ["permission_timeout", "Nobody answered in time"],
+  ["worker_lost", "Worker lost"],
+  ["no_worker", "No worker"],
+  ["turn_timeout", "Out of time"],
+  ["permission_timeout", "No answer"],
 ]);
 
 /** `reply` answers a request, and is null for a reader who may not. */
@@ -73,8 +75,8 @@ function foldable(tag, summary, drawSummary, drawInside) {
   let item;
   const draw = () => node.open && setChildren(inside, drawInside(item));
   node.addEventListener("toggle", draw);
-  function update(next) {
-    drawSummary((item = next));
+  function update(next, over) {
+    drawSummary((item = next), over);
     draw();
   }
   return { node, update };
@@ -94,11 +96,13 @@ function thoughtView() {
 function toolView() {
   const [kind, title, status] = ["span.kind", "span.title", "span.status"].map((tag) => element(tag));
   let hadDiff = false;
-  function drawSummary(tool) {
+  function drawSummary(tool, over) {
+    const state =
+      over && (tool.status === "pending" || tool.status === "in_progress") ? "unfinished" : tool.status;
     kind.textContent = tool.kind === "other" ? "tool" : tool.kind;
     title.textContent = tool.title || tool.toolCallId;
-    status.textContent = STATUSES.get(tool.status) ?? tool.status;
-    view.node.dataset.status = tool.status;
+    status.textContent = STATUSES.get(state) ?? state;
+    view.node.dataset.status = state;
     if (!hadDiff && tool.content.some((part) => part.type === "diff")) view.node.open = hadDiff = true;
   }
   function drawInside(tool) {
@@ -111,24 +115,47 @@ function toolView() {
 
 function ending({ stopReason, error }) {
   if (!error) {
-    return element("p.ending", {}, stopReason !== "end_turn" && (STOPS.get(stopReason) ?? `Stopped: ${stopReason}`));
+    return element(
+      "p.ending",
+      {},
+      stopReason !== "end_turn" && (STOPS.get(stopReason) ?? `Stopped: ${stopReason}`),
+    );
   }
-  const reason = FAILURES.get(stopReason) ?? (stopReason === "error" ? "The turn failed" : `The turn failed: ${stopReason}`);
+  const reason =
+    FAILURES.get(stopReason) ??
+    (stopReason === "error" ? "The turn failed" : `The turn failed: ${stopReason}`);
   const errorId = error.data?.errorId;
-  return notice("danger", reason, error.message + (typeof errorId === "string" ? ` (error id ${errorId})` : ""));
+  return notice(
+    "danger",
+    reason,
+    error.message + (typeof errorId === "string" ? ` (error id ${errorId})` : ""),
+  );
 }
 
 function gap({ after, through }) {
   const range = after ? `after offset ${after}, up to ${through},` : `up to offset ${through}`;
-  return notice("warning", "Part of this session is missing", `The frames ${range} are no longer in the log.`);
+  return notice(
+    "warning",
+    "Part of this session is missing",
+    `The frames ${range} are no longer in the log.`,
+  );
 }
 
 function otherUpdate(update) {
   const { sessionUpdate, severity, title, description } = update;
   if (sessionUpdate !== "notice") return folded(sessionUpdate, update);
-  return notice(severity === "error" ? "danger" : severity === "warning" ? "warning" : "plain", asText(title), asText(description));
+  return notice(
+    severity === "error" ? "danger" : severity === "warning" ? "warning" : "plain",
+    asText(title),
+    asText(description),
+  );
 }
 
 function notice(tone, title, text) {
-  return element(`div.notice.${tone}`, { role: "note" }, element("strong", {}, title), element("p", {}, text));
+  return element(
+    `div.notice.${tone}`,
+    { role: "note" },
+    element("strong", {}, title),
+    element("p", {}, text),
+  );
 }

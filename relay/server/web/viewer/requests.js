@@ -20,9 +20,17 @@ export function requestView({ id, method, params }, above, reply) {
   let ask = unknown(method, params);
   if (method === "session/request_permission") ask = permission(params ?? {}, above, answer);
   if (method === "elicitation/create") ask = elicitation(params ?? {}, answer);
-  controls.append(reply && ask.controls ? ask.controls : element("p.hint", {}, "Waiting for an answer from someone else."));
+  controls.append(
+    reply && ask.controls ? ask.controls : element("p.hint", {}, "Waiting for an answer from someone else."),
+  );
   const outcome = element("span.outcome");
-  const head = element("header", {}, element("span.name", {}, ask.name), element("span.title", {}, ask.title), outcome);
+  const head = element(
+    "header",
+    {},
+    element("span.name", {}, ask.name),
+    element("span.title", {}, ask.title),
+    outcome,
+  );
   const node = element("section.request", { ariaLabel: ask.name });
   function update({ open, result }) {
     node.classList.toggle("open", open);
@@ -72,5 +80,10 @@ function elicitation({ message, url, requestedSchema }, answer) {
 }
 
 function unknown(method, params) {
-  return { name: "Request", title: method, details: [element("pre", {}, asText(params))], outcome: () => "Answered" };
+  return {
+    name: "Request",
+    title: method,
+    details: [element("pre", {}, asText(params))],
+    outcome: () => "Answered",
+  };
 }

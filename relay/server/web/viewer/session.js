@@ -26,6 +26,7 @@ export class OpenSession {
   #loaded = false;
   #wasReset = false;
   #missing = false;
+  #stopping = false;
   #ended = null;
   #connection = { tone: "warning", label: "Connecting" };
   #following;
@@ -56,8 +57,8 @@ export class OpenSession {
     await relay.prompt(this.sessionId, text, { idempotencyKey });
   }
 
-  stop() {
-    return relay.cancel(this.sessionId, { turn: this.#conversation.turn });
+  async stop() {
+    await relay.cancel(this.sessionId, { turn: this.#conversation.turn });
   }
 
   #reply = (id, result) => {
@@ -102,7 +103,8 @@ export class OpenSession {
     }
     const { running, pending } = this.#conversation;
     const changed = running !== before.running || pending.length !== before.pending.length;
-    if (this.#loaded && changed) sessions.refresh();
+    if (this.#loaded && changed) sessions.refreshSoon();
+    this.#stopping = running && (this.#stopping || event.frame?.method === "session/cancel");
     this.#drawSoon();
   }
 
@@ -144,9 +146,13 @@ export class OpenSession {
     setText(byId("subtitle"), title && this.sessionId);
     setText(byId("connection"), this.#connection.label);
     byId("connection").className = `pill ${this.#connection.tone}`;
-    setText(byId("banner"), this.#wasReset ? "The log no longer matched this page, so it was read again from its start." : "");
+    setText(
+      byId("banner"),
+      this.#wasReset ? "The log no longer matched this page, so it was read again from its start." : "",
+    );
     setText(byId("activity"), this.#activity());
-    byId("scroller").dataset.state = !this.#loaded || this.#ended ? "" : pending.length ? "asking" : running ? "running" : "idle";
+    byId("scroller").dataset.state =
+      !this.#loaded || this.#ended ? "" : pending.length ? "asking" : running ? "running" : "idle";
     byId("cut").disabled = Boolean(this.#ended);
     byId("earlier").hidden = !this.#history.hasMore;
     // Drawing history as it comes would only slow it down.
@@ -155,7 +161,11 @@ export class OpenSession {
       transcript.showPlan(plan);
     }
     const refusal = mayPrompt || this.#ended ? "" : "This token can read, but not send.";
-    composer.show({ offered: mayPrompt && !this.#ended && !this.#missing, running: running && this.#loaded, refusal });
+    composer.show({
+      offered: mayPrompt && !this.#ended && !this.#missing,
+      running: running && this.#loaded,
+      refusal,
+    });
   }
 
   #activity() {
@@ -163,6 +173,7 @@ export class OpenSession {
     if (this.#ended) return this.#ended;
     if (this.#missing) return "This session does not exist yet. It will appear here with its first frame.";
     if (!this.#loaded) return "Loading";
+    if (this.#stopping) return "Stopping";
     if (pending.length) return "The agent is waiting for an answer";
     if (running) return items.at(-1)?.prompt ? "Waiting for the agent" : "Working";
     return items.length ? "" : "Nothing has been said yet.";

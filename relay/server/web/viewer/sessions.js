@@ -15,6 +15,7 @@ let pages = 1;
 let rows = new Map();
 let reading = new AbortController();
 let timer;
+let soon = null;
 
 byId("filter").oninput = () => {
   pages = 1;
@@ -25,6 +26,14 @@ byId("more-sessions").onclick = () => {
   refresh();
 };
 document.addEventListener("visibilitychange", () => document.hidden || refresh());
+
+/** For changes that may come many times a second. */
+export function refreshSoon() {
+  soon ??= setTimeout(() => {
+    soon = null;
+    refresh();
+  }, 300);
+}
 
 export async function refresh() {
   clearTimeout(timer);
@@ -44,7 +53,8 @@ export async function refresh() {
     // Not every session is listed: a bare one is not, nor one that is still to come.
     const open = prefix && element("a", { href: addressOf(prefix) }, `Open ${prefix}`);
     if (sessions.length) setText(byId("sessions-note"), "");
-    else byId("sessions-note").replaceChildren(...(prefix ? ["None is listed. ", open] : ["No sessions yet."]));
+    else
+      byId("sessions-note").replaceChildren(...(prefix ? ["None is listed. ", open] : ["No sessions yet."]));
     if (prefix && !sessions.length) return;
   } catch (error) {
     if (signal.aborted) return;
@@ -60,7 +70,9 @@ function show(sessions) {
 }
 
 function draw({ sessionId, running, pending, closed, updatedAt }) {
-  const row = rows.get(sessionId) ?? element("li", {}, element("a", {}, element("span.id", {}, sessionId), element("span.state")));
+  const row =
+    rows.get(sessionId) ??
+    element("li", {}, element("a", {}, element("span.id", {}, sessionId), element("span.state")));
   const anchor = row.firstChild;
   anchor.href = addressOf(sessionId);
   anchor.title = sessionId;

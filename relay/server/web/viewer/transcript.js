@@ -31,13 +31,18 @@ export const toEnd = () => pin.toEnd();
 export function showItems(items, reply) {
   const before = views;
   views = new Map();
+  const lastEnding = items.findLastIndex((item) => item.type === "ending");
   for (const [index, item] of items.entries()) {
     const view = before.get(item.key) ?? viewOf(item, items[index - 1], reply);
-    if (view.item !== item) view.update?.(item);
-    view.item = item;
+    const over = index < lastEnding;
+    if (view.item !== item || view.over !== over) view.update?.(item, over);
+    Object.assign(view, { item, over });
     views.set(item.key, view);
   }
-  setChildren(byId("items"), Array.from(views.values(), (view) => view.node));
+  setChildren(
+    byId("items"),
+    Array.from(views.values(), (view) => view.node),
+  );
 }
 
 /** Runs `draw`, which adds to the top, without moving what is being read. */
@@ -63,7 +68,12 @@ export function showPlan(plan) {
 }
 
 function step({ content, status }) {
-  const node = element("li", {}, element("span.mark", { role: "img", ariaLabel: status.replace("_", " ") }), content);
+  const node = element(
+    "li",
+    {},
+    element("span.mark", { role: "img", ariaLabel: status.replace("_", " ") }),
+    content,
+  );
   node.dataset.status = status;
   return node;
 }

@@ -11,8 +11,12 @@ export function welcome(open) {
   const { create, prefix, agents } = allowed();
   const pools = listOf(agents).map(asText);
   const field = byId("agent");
-  field.value = [inAddress("agent"), ...pools].find((name) => name && (!agents || pools.includes(name))) ?? "";
-  setChildren(byId("agents"), pools.map((name) => element("option", {}, name)));
+  field.value =
+    [inAddress("agent"), ...pools].find((name) => name && (!agents || pools.includes(name))) ?? "";
+  setChildren(
+    byId("agents"),
+    pools.map((name) => element("option", {}, name)),
+  );
   document.title = "acp-relay";
   setText(byId("title"), create ? "New session" : "Sessions");
   setText(byId("subtitle"), "");
@@ -29,7 +33,10 @@ export function welcome(open) {
   async function send(text, idempotencyKey) {
     const agent = field.value.trim() || undefined;
     if (!made || made.agent !== agent) {
-      const { sessionId } = await relay.createSession({ sessionId: `${prefix}chat-${composer.randomHex(5)}`, agent });
+      const { sessionId } = await relay.createSession({
+        sessionId: `${prefix}chat-${composer.randomHex(5)}`,
+        agent,
+      });
       made = { sessionId, agent };
     }
     await relay.prompt(made.sessionId, text, { idempotencyKey });

@@ -68,12 +68,21 @@ function row({ tone, note, comment, ...fields }) {
   if (note) return element(`li.note.${tone}`, {}, note);
   if (comment !== undefined) return element("li", {}, `: ${comment}`);
   const lines = ["retry", "id", "event", "data"].filter((name) => fields[name] !== undefined);
-  return element("li", {}, lines.map((name) => line(name, String(fields[name]))));
+  return element(
+    "li",
+    {},
+    lines.map((name) => line(name, String(fields[name]))),
+  );
 }
 
 function line(name, value) {
   const shown = value.length > MOST_CHARACTERS ? `${value.slice(0, MOST_CHARACTERS)}…` : value;
   // On one line, it is the envelope that gets cut short, not the words.
   const [, head = shown, text, tail] = shown.match(TEXT_FIELD) ?? [];
-  return element(`div.${name}`, {}, element("span", {}, `${name}: ${head}`), text && [element("b", {}, text), tail]);
+  return element(
+    `div.${name}`,
+    {},
+    element("span", {}, `${name}: ${head}`),
+    text && [element("b", {}, text), tail],
+  );
 }
