@@ -167,7 +167,7 @@ async def test_killed_replica_loses_nothing(site, redis, context, session):
 async def test_viewer_asks_for_a_new_token_when_one_expires_and_loses_nothing(site, redis, context, session):
     async with speaking(redis, session) as speech:
         page = await visit(context, view(site, session, seconds=SOON))
-        await expect(page.get_by_role("dialog")).to_contain_text("it has expired")
+        await expect(page.get_by_role("dialog")).to_contain_text("The credential has expired")
         await speech.more()
         await page.get_by_label("Token", exact=True).fill(token_for(session))
         await page.keyboard.press("Enter")

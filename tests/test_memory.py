@@ -94,7 +94,9 @@ def test_no_shape_of_body_takes_much_more_than_its_size(capped):
 
     size, before = 8 * MIB, peak(capped)
     post("/v1/sessions/s/frames", frame(b'"\\ud800%b"' % (b"\\\\" * (size // 2)))).raise_for_status()
-    post("/v1/sessions/s/frames", frame(b"[%b%b1]" % (b"[]," * 200, b'"",1,' * (size // 5)))).raise_for_status()
+    post(
+        "/v1/sessions/s/frames", frame(b"[%b%b1]" % (b"[]," * 200, b'"",1,' * (size // 5)))
+    ).raise_for_status()
     members = json.dumps(dict.fromkeys(range(size // 12), 1))
     assert post("/v1/sessions/s/prompt", members).status_code == 413
     form = b"Params=" + b"%41" * (size // 3)
