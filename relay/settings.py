@@ -97,7 +97,7 @@ class Settings:
         0, "server", "Serve /metrics on this port alone; 0 keeps it on the main one.", "PORT",
         env="RELAY_METRICS_LISTEN_PORT", least=0, most=65535)
     heartbeat: float = _setting(
-        15.0, "server", "Silence after which a stream gets a heartbeat.", "SECONDS")
+        15.0, "server", "How often a stream gets a heartbeat.", "SECONDS")
     queue_timeout: float = _setting(
         60.0, "server", "How long a prompt waits for a worker.", "SECONDS")
     drain_delay: float = _setting(

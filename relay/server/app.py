@@ -6,9 +6,11 @@ from collections.abc import AsyncIterator
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
+from starlette.middleware.errors import ServerErrorMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import Route, request_response
+from starlette.types import ASGIApp
 
 from relay.protocol.errors import RelayError
 from relay.protocol.names import BAD_NAME
@@ -29,7 +31,17 @@ def create_app(settings: Settings | None = None, *, authorize: Authorize | None 
     return build_app(Replica(settings or Settings.from_env(), authorize))
 
 
-def build_app(replica: Replica) -> Starlette:
+class LeanApp(Starlette):
+    """For `relay serve`, where nothing raises an HTTPException: without the layer that would answer one."""
+
+    def build_middleware_stack(self) -> ASGIApp:
+        app: ASGIApp = self.router
+        for layer, arguments, options in reversed(self.user_middleware):
+            app = layer(app, *arguments, **options)
+        return ServerErrorMiddleware(app, handler=_failed)
+
+
+def build_app(replica: Replica, kind: type[Starlette] = Starlette) -> Starlette:
     @contextlib.asynccontextmanager
     async def lifespan(app: Starlette) -> AsyncIterator[None]:
         replica.start()
@@ -38,13 +50,14 @@ def build_app(replica: Replica) -> Starlette:
         finally:
             await replica.close()
 
-    app = Starlette(
+    app = kind(
         routes=[Route(path, Endpoint(replica, path, methods)) for path, methods in ROUTES.items()],
         middleware=_cors(replica.settings.cors_origin),
-        exception_handlers={404: _no_route, 500: _failed},
+        exception_handlers={500: _failed},
         lifespan=lifespan,
     )
     app.router.redirect_slashes = False
+    app.router.default = request_response(_no_route)
     return app
 
 
@@ -64,7 +77,7 @@ def _cors(origins: tuple[str, ...]) -> list[Middleware]:
     return [cors]
 
 
-async def _no_route(request: Request, error: Exception) -> Response:
+async def _no_route(request: Request) -> Response:
     path = request.scope.get("raw_path", b"").lower()
     if b"/v1/sessions/" in path and (b"%2f" in path or b"/v1/sessions//" in path):
         return problem(RelayError("bad_request", f"a session id {BAD_NAME}"))

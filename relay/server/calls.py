@@ -16,6 +16,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from relay.protocol.errors import RelayError, status
 from relay.protocol.names import check_name
 from relay.server import grants
+from relay.server.connection import EXTENSION
 from relay.server.problems import problem
 from relay.server.replica import Replica
 
@@ -66,9 +67,13 @@ class Call:
             seconds = self.replica.settings.body_timeout
             declared = self.headers.get(b"content-length", b"0")
             self._check_size(int(declared) if declared.isdigit() else 0)
+            connection = self.scope.get("extensions", {}).get(EXTENSION)
             try:
-                async with asyncio.timeout(seconds):
+                if connection and connection.has_body:  # the usual case, which is spared the timer
                     self._body = await self._read_body()
+                else:
+                    async with asyncio.timeout(seconds):
+                        self._body = await self._read_body()
             except TimeoutError:
                 raise RelayError("too_slow", f"the body took over {seconds:g} s (--body-timeout)") from None
         return self._body

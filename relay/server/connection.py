@@ -59,6 +59,11 @@ class Connection(HttpToolsProtocol):
         transport.write(b"%x\r\n%b\r\n" % (len(data), data))
         return True
 
+    @property
+    def has_body(self) -> bool:
+        """Whether all of the running request's body has arrived."""
+        return self._running is not None and not self._running.more_body
+
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         self._expect_head()

@@ -1,7 +1,7 @@
 """One feed for each watched session: it hears of new entries once, and offers them to all its readers.
 
 The stream is the truth, and a live message only a shortcut. A feed reads the stream when its subscription
-is acknowledged, when a message does not join on to what it has seen, and on a slow timer.
+is acknowledged, when a message does not join on to what it has seen, and when a slow sweep finds it behind.
 """
 
 import asyncio
@@ -9,7 +9,7 @@ import math
 import random
 import time
 from collections import OrderedDict
-from itertools import islice
+from itertools import compress, islice
 from typing import Protocol
 
 from relay.protocol import cursors
@@ -23,7 +23,7 @@ from relay.store.pager import Pager
 
 POLL_SECONDS = 0.05
 _SWEEP_SECONDS = 5.0
-_SWEEP_FEEDS = 200  # a sweep's cost is capped, so with many feeds each is read less often
+_SWEEP_FEEDS = 200  # a sweep's cost is capped, so with many feeds each is checked less often
 _JUDGE_AGAIN_AFTER = 0.5
 _CROWD = 16  # readers, from which it pays to join up the messages that arrive together
 
@@ -201,16 +201,22 @@ class Feeds:
                 self._any_polled.clear()
                 await self._any_polled.wait()
             await asyncio.sleep(POLL_SECONDS)
-            feeds = list(self.polled)
-            found = await self.store.log.have_entries([(feed.session, feed.position or 0) for feed in feeds])
-            for feed, has_entries in zip(feeds, found, strict=True):
-                if has_entries:
-                    feed.refresh()
+            await self._refresh_those_behind(list(self.polled))
 
     async def run_sweeper(self) -> None:
         """The slow timer. It finds what no message tells of: a stray bare entry, a key that was removed."""
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
-            for feed in list(islice(self._feeds.values(), _SWEEP_FEEDS)):
+            feeds = list(islice(self._feeds.values(), _SWEEP_FEEDS))
+            for feed in feeds:
                 self._feeds.move_to_end(feed.session)
-                feed.refresh()
+            await self._refresh_those_behind(feeds)
+            found = await self.store.log.have_logs([feed.session for feed in feeds])
+            for feed, has_log in zip(feeds, found, strict=True):
+                if not has_log:
+                    feed.refresh()
+
+    async def _refresh_those_behind(self, feeds: list[Feed]) -> None:
+        found = await self.store.log.have_entries([(feed.session, feed.position or 0) for feed in feeds])
+        for feed in compress(feeds, found):
+            feed.refresh()

@@ -9,11 +9,21 @@ from relay.protocol import jsontext
 from relay.protocol.errors import RelayError, retry_after, status
 
 # A cache cannot tell that an answer to a cookie or to `x-acs-bearer-token` is private.
-_HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+_HEADERS = ((b"cache-control", b"no-store"), (b"x-content-type-options", b"nosniff"))
+
+
+class _Answer(Response):
+    """Starlette's constructor, which works these headers out each time, is a twentieth of an append's CPU."""
+
+    background = None
+
+    def __init__(self, body: bytes, status_code: int, media_type: bytes) -> None:
+        self.body, self.status_code = body, status_code
+        self.raw_headers = [*_HEADERS, (b"content-length", b"%d" % len(body)), (b"content-type", media_type)]
 
 
 def json_response(document: Any, status_code: int = 200) -> Response:
-    return Response(jsontext.dumps(document), status_code, _HEADERS, "application/json")
+    return _Answer(jsontext.dumps(document), status_code, b"application/json")
 
 
 def problem_body(error: RelayError, request_id: str = "") -> bytes:
@@ -25,9 +35,9 @@ def problem_body(error: RelayError, request_id: str = "") -> bytes:
 
 
 def problem(error: RelayError, request_id: str = "") -> Response:
-    headers = dict(_HEADERS)
+    answer = _Answer(problem_body(error, request_id), status(error), b"application/problem+json")
     if seconds := retry_after(error):
-        headers["Retry-After"] = str(seconds)
+        answer.headers["Retry-After"] = str(seconds)
     if error.code == "unauthorized":
-        headers["WWW-Authenticate"] = "Bearer"
-    return Response(problem_body(error, request_id), status(error), headers, "application/problem+json")
+        answer.headers["WWW-Authenticate"] = "Bearer"
+    return answer

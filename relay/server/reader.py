@@ -36,8 +36,8 @@ class Reader:
     # fmt: off
     __slots__ = (
         "_backoff", "_dialect", "_expires_at", "_gzip", "_heard_at", "_heartbeat", "_idle", "_opened_at",
-        "_outlet", "_pager", "_queue", "_queued_bytes", "_read_at", "_reading", "_recheck", "_replica",
-        "_request_id", "_resumed", "_seen", "_served_at", "_session", "_stop", "_timer", "_try_write",
+        "_outlet", "_owes_beat", "_pager", "_queue", "_queued_bytes", "_read_at", "_reading", "_recheck",
+        "_replica", "_request_id", "_resumed", "_seen", "_session", "_stop", "_timer", "_try_write",
         "_wait_until", "_why", "_window", "subject",
     )
     # fmt: on
@@ -63,7 +63,7 @@ class Reader:
         self._request_id = call.request_id
         self._reading = reading
         self._dialect = dialect
-        self._heartbeat = heartbeat
+        self._heartbeat = min(heartbeat, call.replica.settings.stall_timeout)  # a beat also finds a stall
         self._resumed = resumed
         self._window = (last, before) if last is not None or before is not None else None
         self._gzip = gzip
@@ -72,12 +72,10 @@ class Reader:
         self._queued_bytes = 0
         self._stop: End | Retry | None = None
         self._why = "error"
-        self._recheck = self._seen = False
+        self._recheck = self._seen = self._owes_beat = False
         self._idle: asyncio.Future[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._opened_at = self._heard_at = now
-        self._served_at = now
-        """When something last went straight to the socket."""
         self._wait_until = None if wait is None else now + wait
         self._read_at = math.inf
         self._backoff = 0.1
@@ -97,10 +95,12 @@ class Reader:
             replica.feeds.join(self._session, self)
             if self._reading.position:
                 replica.metrics.resumes.inc()
+        beating = replica.readers.heartbeats(self._heartbeat).join(self)
         try:
             async with self._outlet:
                 await self._run()
         finally:
+            beating.remove(self)
             if self._timer:
                 self._timer.cancel()
             if not refused:
@@ -123,7 +123,7 @@ class Reader:
             and self._try_write(data)
         ):
             reading.position = batch.last
-            self._served_at = self._heard_at = now
+            self._heard_at = now
             return len(data)
         if not batch.entries and batch.prev == reading.position and self._idle and self._read_at == math.inf:
             return 0
@@ -135,6 +135,14 @@ class Reader:
         self._queued_bytes += batch.size + 100
         self._wake()
         return 0
+
+    def beat(self) -> None:
+        outlet = self._outlet
+        if outlet.sending:
+            self._tick()
+        elif outlet.started and not self._try_write(HEARTBEAT):
+            self._owes_beat = True
+            self._wake()
 
     def recheck(self) -> None:
         self._recheck = True
@@ -159,7 +167,8 @@ class Reader:
             elif reading.stale or self._recheck:
                 self._recheck, self._read_at = False, math.inf
                 await self._emit(await self._read())
-            elif time.monotonic() >= self._beat_at():
+            elif self._owes_beat:
+                self._owes_beat = False
                 await self._outlet.write(HEARTBEAT)
             else:
                 self._idle = asyncio.get_running_loop().create_future()
@@ -258,24 +267,16 @@ class Reader:
             return outlet.drop("stalled")
         if now >= self._expires_at:
             self.stop(End("token_expired"))
-        if now >= gives_up_at and self._idle:
-            self.stop(End("timeout"))
+        if now >= gives_up_at:
+            if self._idle:
+                self.stop(End("timeout"))
+            gives_up_at = now + 1
         if now >= self._read_at:
             self.recheck()
-        if now >= self._beat_at() and outlet.started and not outlet.sending:
-            if self._try_write(HEARTBEAT):
-                self._served_at = now
-            else:
-                self._wake()
-        times = (stalls_at, self._expires_at, gives_up_at, self._read_at, self._beat_at())
-        soonest = now + min(self._heartbeat, settings.stall_timeout)
-        at = min([soonest, *[at for at in times if at > now]])
-        self._timer = asyncio.get_running_loop().call_later(at - now + 0.001, self._tick)
-
-    def _beat_at(self) -> float:
-        """A little early, on a grid, so that many idle readers share one wake-up."""
-        grid = self._heartbeat / 16
-        return (max(self._outlet.wrote_at, self._served_at) + self._heartbeat) // grid * grid
+        if times := [
+            at for at in (stalls_at, self._expires_at, gives_up_at, self._read_at) if now < at < math.inf
+        ]:
+            self._timer = asyncio.get_running_loop().call_later(min(times) - now + 0.001, self._tick)
 
     def _wake(self) -> None:
         idle, self._idle = self._idle, None

@@ -3,9 +3,11 @@
 import asyncio
 import random
 from collections import Counter
+from functools import cache
 from typing import Protocol
 
 from relay.protocol.reading import End, Retry
+from relay.server.heartbeats import Heartbeats
 from relay.server.metrics import Metrics
 from relay.settings import Settings
 
@@ -24,6 +26,8 @@ class Holder(Protocol):
 
 class Readers:
     def __init__(self, settings: Settings, metrics: Metrics) -> None:
+        self.heartbeats = cache(Heartbeats)
+        """The clock for a period."""
         self._settings = settings
         self._open: set[OpenStream] = set()
         self._by_subject: Counter[str] = Counter()

@@ -14,7 +14,7 @@ import prometheus_client
 import uvicorn
 
 from relay.server.access import is_loopback
-from relay.server.app import build_app
+from relay.server.app import LeanApp, build_app
 from relay.server.connection import Connection
 from relay.server.replica import Replica
 from relay.settings import Settings
@@ -41,7 +41,7 @@ class Server(uvicorn.Server):
         host, port = self._listener.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         config = uvicorn.Config(
-            build_app(self.replica),
+            build_app(self.replica, LeanApp),
             http=type("Connection", (Connection,), {"settings": settings, "metrics": self.replica.metrics}),
             ws="none",
             lifespan="on",

@@ -84,11 +84,10 @@ class Tokens:
 
     async def _decode(self, token: bytes) -> Grant:
         try:
-            keys = await self._keys(jwt.get_unverified_header(token))
-            for key in keys:
+            for key in await self._keys(token):
                 try:
                     claims = msgspec.convert(self._check(token, key), _Claims)
-                except jwt.InvalidSignatureError:
+                except (jwt.InvalidSignatureError, jwt.InvalidAlgorithmError):
                     continue
                 if not math.isfinite(claims.exp):
                     raise _refused("its exp claim is not a time")
@@ -126,12 +125,14 @@ class Tokens:
             options={"require": ["exp"], "verify_exp": False, "verify_iat": False},
         )
 
-    async def _keys(self, header: dict[str, Any]) -> Sequence[str | jwt.PyJWK]:
+    async def _keys(self, token: bytes) -> Sequence[str | jwt.PyJWK]:
         """Each key has one algorithm, so that a token cannot choose how it is checked."""
-        algorithm = header.get("alg")
-        if algorithm == "HS256":
+        if self._public is None:
             return self._secrets
-        if self._public is None or algorithm not in jwks.ALGORITHMS:
+        header = jwt.get_unverified_header(token)
+        if (algorithm := header.get("alg")) == "HS256":
+            return self._secrets
+        if algorithm not in jwks.ALGORITHMS:
             return []
         return [key for key in await self._public.named(header.get("kid")) if key.algorithm_name == algorithm]
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -12,6 +12,7 @@ from relay.protocol.errors import RelayError, is_passing
 from relay.protocol.offsets import Position, from_entry_id, to_entry_id, unspell
 from relay.settings import Settings
 from relay.store import scripts
+from relay.store.address import Node
 from relay.store.connections import Connections
 from relay.store.keys import Keys
 from relay.store.link import Command
@@ -144,26 +145,29 @@ class Log:
         return (reply, []) if isinstance(reply, bytes) else (reply[0], reply[1])
 
     async def have_entries(self, cursors: Sequence[tuple[str, Position]]) -> list[bool]:
-        """For each session and cursor, whether an entry follows. One pipeline for each node."""
-        by_node: dict[object, list[int]] = {}
-        for number, (session, _) in enumerate(cursors):
-            by_node.setdefault(self._connections.node(self._keys.session(session).slot), []).append(number)
-        found = [False] * len(cursors)
+        """For each session and cursor, whether an entry follows. So does an error: a full read will tell."""
+        asks = [(name, ("XRANGE", b"(" + to_entry_id(at), "+", "COUNT", 1)) for name, at in cursors]
+        return [bool(reply) for reply in await self._ask_logs(asks)]
 
-        async def probe(numbers: list[int]) -> None:
-            keys = [self._keys.session(cursors[number][0]) for number in numbers]
-            if node := self._connections.node(keys[0].slot):
-                replies = await self._connections.link("read", node).send(
-                    [
-                        ("XRANGE", key.log, b"(" + to_entry_id(cursors[number][1]), "+", "COUNT", 1)
-                        for key, number in zip(keys, numbers, strict=True)
-                    ]
-                )
-                for number, reply in zip(numbers, replies, strict=True):
-                    found[number] = bool(reply)  # an error too: a full read follows redirects
+    async def have_logs(self, sessions: Sequence[str]) -> list[bool]:
+        return [reply == 1 for reply in await self._ask_logs([(name, ("EXISTS",)) for name in sessions])]
 
-        await asyncio.gather(*map(probe, by_node.values()), return_exceptions=True)
-        return found
+    async def _ask_logs(self, asks: Sequence[tuple[str, Command]]) -> list[Any]:
+        """Commands on sessions' logs, in one pipeline for each node. None where a node does not answer."""
+        by_node: dict[Node | None, dict[int, Command]] = {}
+        for number, (session, (verb, *arguments)) in enumerate(asks):
+            keys = self._keys.session(session)
+            by_node.setdefault(self._connections.node(keys.slot), {})[number] = (verb, keys.log, *arguments)
+        replies: dict[int, Any] = {}
+
+        async def ask(node: Node, commands: dict[int, Command]) -> None:
+            found = await self._connections.link("read", node).send(list(commands.values()))
+            replies.update(zip(commands, found, strict=True))
+
+        await asyncio.gather(
+            *(ask(node, each) for node, each in by_node.items() if node), return_exceptions=True
+        )
+        return [replies.get(number) for number in range(len(asks))]
 
     async def last_turns(
         self, session: str, count: int | None, before: Position | None
