@@ -95,6 +95,13 @@ class Relay(System):
         return request("POST", f"/v1/sessions/{session}/frames", self.port, headers)
 
 
+def _stores(url):
+    try:
+        return httpx.post(url, content="{}", trust_env=False, verify=False, timeout=1).is_success
+    except httpx.TransportError:  # Nchan may never answer what came while it was connecting to Redis
+        return False
+
+
 class Nchan(System):
     name = "Nchan"
 
@@ -105,11 +112,7 @@ class Nchan(System):
         (folder / "nginx.conf").write_text(config)
         nginx = self.add(Process([need("nginx"), "-e", "stderr", "-p", folder, "-c", "nginx.conf"], folder))
         self.callback(nginx.stop, signal.SIGTERM)  # a killed master would leave its worker behind
-        url = f"http://127.0.0.1:{port}/frames/ready"
-        nginx.wait_for(
-            lambda: accepts(port) and httpx.post(url, content="{}", trust_env=False, verify=False).is_success,
-            "Nchan to reach Redis",
-        )
+        nginx.wait_for(lambda: _stores(f"http://127.0.0.1:{port}/frames/ready"), "Nchan to reach Redis")
         [worker] = psutil.Process(nginx.pid).children()
         return port, worker.pid
 
