@@ -15,7 +15,8 @@ let connections = 0;
 let resumedAt = null;
 
 const draw = paced(() => {
-  setText(byId("wire-count"), `${counted(frames, "frame")} · ${counted(connections, "connection")}`);
+  const resumes = connections > 1 ? ` · ${counted(connections - 1, "resume")}` : "";
+  setText(byId("wire-count"), counted(frames, "frame") + resumes);
   // For someone who has scrolled up to read, the rows stand still.
   if (byId("wire").hidden || !pin.pinned) return;
   rows.append(...unshown.splice(0).map(row));
