@@ -79,7 +79,7 @@ class Settings:
     token: str = _setting(
         "", "client", "Token to show the relay.", "JWT", secret=True)
     token_file: str = _setting(
-        "", "client", "File that holds the token. It is read again for each request.", "FILE")
+        "", "client", "File that holds the token. It is read again when the token is refused.", "FILE")
 
     publish_timeout: float = _setting(
         60.0, "publisher", "How long a writer retries before it gives frames up.", "SECONDS")

@@ -226,6 +226,15 @@ def test_a_client_that_offers_http2_does_not_lose_its_body(relay, session):
     assert texts_of(read(relay, session)) == ["a", "a"]
 
 
+def test_a_length_may_have_any_number_of_leading_zeros(relay, session):
+    body = lines([chunk("a")])
+    with connect(relay) as sock:
+        sock.sendall(
+            head(f"POST /v1/sessions/{session}/frames", {"content-length": f"{len(body):05000}"}) + body
+        )
+        assert answer(sock).status == 200
+
+
 def test_a_trailer_is_not_taken_for_a_header(small, session):
     trailer = f"0\r\nauthorization: {PUBLISH['Authorization']}\r\n\r\n".encode()
     with connect(small) as sock:

@@ -10,7 +10,7 @@ import pytest
 
 from relay import Publisher
 from tests.harness.credentials import SECRET, token
-from tests.harness.streams import append, ask, chunk, ending, frames_of, names_of, parse, update
+from tests.harness.streams import append, ask, chunk, ending, frames_of, names_of, open_stream, parse, update
 from tests.harness.talking import Chat, choose, new_pool, working
 from tests.harness.waiting import PATIENCE, eventually
 
@@ -48,6 +48,34 @@ async def test_fetch_client_gets_its_own_turn_as_the_answer(redis, relay):
         repeated = parse((await chat.post("prompt", headers, prompt="second")).content)
     assert frames_of(events) == frames_of(repeated) == (await chat.frames())[3:6]
     assert names_of(events)[-1] == "end"
+
+
+async def test_repeated_prompt_resumes_its_stream(chat):
+    headers = {"Accept": "text/event-stream", "Idempotency-Key": "k"}
+    first = (await chat.post("prompt", {"Idempotency-Key": "k"}, prompt="go")).json()["offset"]
+    append(chat.relay, chat.session, chunk("a"), ending())
+    for cursor, rest in ((first, [chunk("a"), ending()]), ((await chat.state())["offset"], [])):
+        answer = await chat.post("prompt", headers | {"Last-Event-ID": str(cursor)}, prompt="go")
+        assert frames_of(parse(answer.content)) == rest
+
+
+async def test_prompt_whose_stream_would_be_refused_is_not_stored(stack, redis):
+    chat = await Chat.create(stack.relay(redis, max_streams=1))
+    async with open_stream(chat.relay, chat.session) as stream:
+        await stream.until("live")
+        answer = await chat.post("prompt", {"Accept": "text/event-stream"}, prompt="go")
+    assert (refusal(answer), "--max-streams" in answer.text) == ((503, "overloaded"), True)
+    assert not (await chat.state())["running"]
+
+
+async def test_escaped_emoji_is_the_emoji(relay, session):
+    name = session + "👍"
+    assert relay.http.post("/v1/sessions", content=json.dumps({"sessionId": name})).status_code == 201
+    request = ask()
+    request["params"]["options"][0]["optionId"] = "ok👍"
+    relay.http.post(f"/v1/sessions/{name}/frames", content=json.dumps([chunk("a"), request]))
+    reply = json.dumps({"id": request["id"], "result": choose("ok👍")})
+    assert relay.http.post(f"/v1/sessions/{name}/reply", content=reply).status_code == 200
 
 
 async def test_repeated_key_starts_no_second_turn(other_relay, chat):
@@ -171,7 +199,13 @@ async def test_token_reaches_only_the_pools_that_it_names(guarded):
     )
     dear = await Chat.create(guarded[0], "dear", token())
     assert refusal(await dear.through(guarded[0], cheap).post("prompt", prompt="go")) == (403, "forbidden")
+    assert refusal(await dear.through(guarded[0], cheap).post("cancel")) == (403, "forbidden")
     assert await dear.frames() == []
+
+
+async def test_pattern_that_can_match_nothing_lists_nothing(guarded):
+    listed = await Chat(guarded[0], "", token(sessions=["\ud800*"])).request("GET", "")
+    assert listed.json() == {"sessions": [], "next": None}
 
 
 async def test_prompts_are_limited_for_each_subject_across_replicas(guarded, session):

@@ -7,7 +7,8 @@ import sys
 import httpx
 import pytest
 
-from relay import Worker
+from relay import Worker, follow
+from relay.protocol import jsontext
 from tests.harness.processes import free_port
 from tests.harness.talking import Chat, choose, new_pool, working
 from tests.harness.waiting import PATIENCE, eventually
@@ -55,6 +56,36 @@ async def test_prompt_sent_before_any_worker_is_answered_when_one_starts(redis, 
     first, *_, last = await chat.frames()
     assert last["id"] == first["id"]
     assert redis.client.xlen(f"relay:{{*agent:{pool}}}:queue") == 0
+
+
+async def test_integer_too_long_for_python_passes_everywhere(relay, redis, pool, chat):
+    meta, seen = '"_meta":{"n":' + "9" * 5000 + "}", []
+    prompt = '{"prompt":[{"type":"text","text":"x",' + meta + "}]}"
+    result = '{"outcome":{"outcome":"selected","optionId":"allow"},' + meta + "}"
+
+    async def answer(turn):
+        seen.append(await turn.history())
+        await turn.text(await turn.request_permission({"toolCallId": "t", "rawInput": turn.prompt}))
+
+    async with working(redis, pool, answer, filter=lambda frame: frame):
+        for _ in range(2):
+            await chat.request("POST", "/prompt", content=prompt)
+            await eventually(lambda: meta in relay.http.get(f"/v1/sessions/{chat.session}").text)
+            [request] = jsontext.loads(relay.http.get(f"/v1/sessions/{chat.session}").text)["pending"]
+            await chat.request("POST", "/reply", content=f'{{"id":"{request["id"]}","result":{result}}}')
+            events = [event async for event in follow(relay.url, chat.session, until="idle")]
+            assert events[-2].message["result"] == {"stopReason": "end_turn"}
+    assert seen[1] == [{"role": "user", "content": "x"}, {"role": "assistant", "content": "allow"}]
+    assert events[0].message["params"]["prompt"][0]["_meta"]["n"] == 10**5000 - 1
+
+
+async def test_stray_cancellation_is_an_error_and_no_stop(redis, pool, chat):
+    async def answer(turn):
+        (task := asyncio.create_task(asyncio.sleep(60))).cancel()
+        await task
+
+    async with working(redis, pool, answer):
+        assert await chat.say("go") == ("", "agent_error")
 
 
 async def test_history_is_the_earlier_conversation_within_its_bounds(redis, pool, chat):

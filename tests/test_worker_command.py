@@ -98,6 +98,12 @@ async def test_noise_and_an_oversized_frame_do_not_break_the_turn(usual, chat):
     assert "\x1b" not in usual.output()
 
 
+@pytest.mark.parametrize("prompt", ["ask too much", "end too long"])
+async def test_oversized_request_or_response_ends_the_turn(chat, prompt):
+    assert await chat.say(prompt) == ("", "agent_error")
+    assert await notices(chat) == ["frame_omitted"]
+
+
 async def test_update_after_the_turn_is_recorded_and_starts_nothing(chat):
     await chat.say("title")
 

@@ -62,7 +62,7 @@ class Host:
         self._crashes = metrics.counter("agent_crashes", "Turns whose agent exited or could not start.")
 
     async def run(self) -> None:
-        """Until SIGTERM or SIGINT, and the drain after it."""
+        """Until a signal to stop, and the drain after it."""
         try:
             await self._worker._serve_until_signal(self._answer)
         finally:

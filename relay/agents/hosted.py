@@ -8,7 +8,6 @@ import asyncio
 import codecs
 import contextlib
 import itertools
-import json
 import logging
 import secrets
 from collections.abc import Coroutine
@@ -20,7 +19,7 @@ import msgspec
 
 from relay.agents.prompted import PromptedTurn
 from relay.agents.publisher import Publisher
-from relay.agents.stdio import AgentProcess
+from relay.agents.stdio import AgentProcess, Overlong
 from relay.agents.turn import Overdue
 from relay.protocol import frames, hosting, jsontext, turns
 from relay.protocol.errors import RelayError
@@ -96,7 +95,7 @@ class HostedAgent:
         key, loop = turn._outbox.ack.prompt_id, asyncio.get_running_loop()
         prompting = self._prompting = _Prompting(turn, key, bool(preface), loop.create_future())
         params = {**turn._params, "sessionId": self.id, "prompt": [*preface, *turn.prompt]}
-        self._process.write({"id": json.loads(key), "method": "session/prompt", "params": params})
+        self._process.write({"id": jsontext.loads(key), "method": "session/prompt", "params": params})
         self._beside(prompting, self._pass_on_cancel(prompting))
         try:
             await self._answer(prompting.done)
@@ -118,7 +117,7 @@ class HostedAgent:
         self._process.write({"id": number, "method": method, "params": params})
         response = await self._answer(future)
         if response.get("error") is not None:
-            raise AgentFailure(f"it refused {method}: {json.dumps(response['error'])[:1000]}")
+            raise AgentFailure(f"it refused {method}: {jsontext.dumps(response['error']).decode()[:1000]}")
         return response.get("result")
 
     async def _answer(self, future: asyncio.Future[Any]) -> Any:
@@ -131,8 +130,8 @@ class HostedAgent:
 
     async def _read(self) -> None:
         async for line in self._process.lines():
-            if line is None:
-                await self._note_omission()
+            if isinstance(line, Overlong):
+                await self._on_overlong(line)
                 continue
             try:
                 frame = frames.parse(line.removeprefix(codecs.BOM_UTF8), frames.NO_LIMITS)
@@ -150,10 +149,19 @@ class HostedAgent:
             elif method == "session/update":
                 await self._on_update(frame, ours)
 
+    async def _on_overlong(self, ends: bytes) -> None:
+        await self._note_omission()
+        if b'"id"' in ends and b'"session/update"' not in ends:  # one side would wait for the other
+            waiting: list[asyncio.Future[Any]] = [self._prompting.done] if self._prompting else []
+            for future in [*waiting, *self._calls.values()]:
+                if not future.done():
+                    future.set_exception(AgentFailure("a request or response is over --max-frame-bytes"))
+            self._calls.clear()
+
     async def _on_response(self, frame: Frame) -> None:
         key, prompting = frames.request_key(frame.data), self._prompting
         if future := self._calls.pop(key, None):
-            future.set_result(json.loads(frame.data))
+            future.set_result(jsontext.loads(frame.data))
         elif prompting and key == prompting.key:
             prompting.accepted = True
             if frame.mark == turns.END:
@@ -179,7 +187,7 @@ class HostedAgent:
             await self._record(hosting.readdress(frame.data, ours))
 
     async def _on_request(self, frame: Frame, method: str, ours: str | None) -> None:
-        request_id = json.loads(frame.key or "null")
+        request_id = jsontext.loads(frame.key or "null")
         if method not in hosting.CANCELLED_RESULTS:
             error = {"code": _NO_SUCH_METHOD, "message": f"this client does not offer {method}"}
             self._process.write({"id": request_id, "error": error})
@@ -260,6 +268,6 @@ class HostedAgent:
 def _user_text(frame: Frame) -> str | None:
     if b"user_message" not in frame.data:
         return None
-    update = member(json.loads(frame.data), "params", "update")
+    update = member(jsontext.loads(frame.data), "params", "update")
     is_users = member(update, "sessionUpdate") in ("user_message", "user_message_chunk")
     return text_of(member(update, "content")) if is_users else None

@@ -5,7 +5,6 @@ it has and says if it lacks something earlier. That one rule gives retries, and 
 """
 
 import asyncio
-import json
 import logging
 import secrets
 import time
@@ -259,7 +258,7 @@ class Outbox:
         self._heard = max(self._heard, ack.heard)
         for reply in ack.replies:
             if (future := self.replies.get(frames.request_key(reply.encode()))) and not future.done():
-                future.set_result(json.loads(reply))
+                future.set_result(jsontext.loads(reply))
         self._listen(self.running)
 
     def _go_back_to(self, number: int) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 import logging
 import os
 import socket
@@ -166,8 +165,8 @@ class Publisher:
             return self._parse(session, message)
         # The limits are for what is stored, and the filter may be there to meet them.
         data = self._parse(session, message, frames.NO_LIMITS).data
-        kept = self._filter(json.loads(data))
-        return None if kept is None else self._parse(session, data if kept == json.loads(data) else kept)
+        kept = self._filter(jsontext.loads(data))
+        return None if kept is None else self._parse(session, data if kept == jsontext.loads(data) else kept)
 
     def _parse(self, session: str, message: Message, limits: frames.Limits | None = None) -> frames.Frame:
         try:

@@ -16,6 +16,11 @@ logger = logging.getLogger("relay.agent")
 
 _EXIT_SECONDS = 2.0
 _LOG_LINE_BYTES = 4096
+_END_BYTES = 200
+
+
+class Overlong(bytes):
+    """The two ends of a line that is too long to keep."""
 
 
 class AgentProcess(SubprocessStreamProtocol):
@@ -43,8 +48,7 @@ class AgentProcess(SubprocessStreamProtocol):
         if not self.stdin.is_closing():
             self.stdin.write(jsontext.dumps({"jsonrpc": "2.0", **message}) + b"\n")
 
-    def lines(self) -> AsyncIterator[bytes | None]:
-        """Its standard output, with None for a line that is too long."""
+    def lines(self) -> AsyncIterator[bytes]:
         return _lines(self.stdout)
 
     async def stop(self) -> None:
@@ -80,19 +84,19 @@ class AgentProcess(SubprocessStreamProtocol):
 
     async def _log_stderr(self) -> None:
         async for line in _lines(self.stderr):
-            self.log(line or b"")
+            self.log(line)
 
 
-async def _lines(reader: asyncio.StreamReader) -> AsyncIterator[bytes | None]:
-    skipping = False
+async def _lines(reader: asyncio.StreamReader) -> AsyncIterator[bytes]:
+    head = tail = b""
     while not reader.at_eof():
         try:
             line = await reader.readuntil(b"\n")
         except asyncio.IncompleteReadError as last:
             line = last.partial
         except asyncio.LimitOverrunError as overrun:
-            await reader.readexactly(overrun.consumed)
-            skipping = True
+            skipped = await reader.readexactly(overrun.consumed)
+            head, tail = head or skipped[:_END_BYTES], skipped[-_END_BYTES:]
             continue
-        yield None if skipping else line
-        skipping = False
+        yield Overlong(head + (tail + line)[-_END_BYTES:]) if head else line
+        head = b""

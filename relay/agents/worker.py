@@ -59,7 +59,7 @@ class Worker:
         self._announced_at = -_ANNOUNCE_SECONDS
 
     def run(self, answer: Answer) -> None:
-        """`serve` in an event loop of its own, with SIGTERM and Ctrl-C calling `stop`."""
+        """`serve` in an event loop of its own, with SIGTERM, SIGHUP and Ctrl-C calling `stop`."""
         asyncio.run(self._serve_until_signal(answer))
 
     async def serve(self, answer: Answer) -> None:
@@ -83,7 +83,8 @@ class Worker:
         self._due.set()
 
     async def _serve_until_signal(self, answer: Answer) -> None:
-        for number in (signal.SIGTERM, signal.SIGINT):
+        hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # nohup
+        for number in (signal.SIGTERM, signal.SIGINT, *hangup):
             asyncio.get_running_loop().add_signal_handler(number, self.stop)
         await self.serve(answer)
 
@@ -142,7 +143,7 @@ class Worker:
             logger.warning("Ended a turn: %s", error, extra=facts)
         except RelayError as error:
             if turn and turn.id:
-                logger.warning("Lost a turn: %s", error, extra=facts)
+                logger.warning("A turn ended early: %s", error, extra=facts)
             else:  # the ticket stays: only the log can say that it is spent
                 await asyncio.sleep(_RETRY_SECONDS)
         except Exception:
@@ -169,7 +170,11 @@ class Worker:
                 task.cancel()
             await asyncio.wait([answering], timeout=_UNWIND_SECONDS)
         if answering in done:
-            answering.result()
+            try:
+                answering.result()
+            except asyncio.CancelledError as error:
+                if not turn.cancelled.is_set():  # readers would take it for the user's Stop
+                    raise RuntimeError("the function was cancelled, but not its turn") from error
         elif stopped in done:
             raise Overdue("worker_lost", "The worker stopped before the turn ended.")
         elif not done:

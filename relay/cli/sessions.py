@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -76,11 +75,8 @@ def inspect(settings: Settings, session: str, as_json: bool) -> None:
     if as_json:
         return _print_json(document)
     for name, value in (document | {"pending": len(document["pending"])}).items():
-        click.echo(
-            printable(
-                f"{name:<18}{value if isinstance(value, str) else json.dumps(value)}".replace("\n", " ")
-            )
-        )
+        text = value if isinstance(value, str) else jsontext.dumps(value).decode()
+        click.echo(printable(f"{name:<18}{text}".replace("\n", " ")))
 
 
 @click.command()
@@ -119,7 +115,7 @@ async def _newest(settings: Settings, prefix: str, limit: int) -> list[dict[str,
                 found += [listing.document(*pair) for pair in states.items()]
             else:
                 query = {"prefix": prefix, "limit": count, "cursor": cursor}
-                page = json.loads(await source.call("GET", "v1/sessions", params=query))
+                page = jsontext.loads(await source.call("GET", "v1/sessions", params=query))
                 found, cursor = found + page["sessions"], page["next"]
     return found
 
@@ -137,7 +133,7 @@ async def _inspect(settings: Settings, session: str) -> dict[str, Any]:
     async with _connect(settings) as source:
         if isinstance(source, Store):
             return await operating.inspect(source, session)
-        return dict(json.loads(await source.call("GET", session_path(session))))
+        return dict(jsontext.loads(await source.call("GET", session_path(session))))
 
 
 async def _delete(settings: Settings, session: str) -> None:

@@ -1,9 +1,10 @@
 """What `follow` yields."""
 
-import json
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
+
+from relay.protocol import jsontext
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class Frame:
 
     @cached_property
     def message(self) -> dict[str, Any]:
-        message: dict[str, Any] = json.loads(self.data)
+        message: dict[str, Any] = jsontext.loads(self.data)
         return message
 
     @property

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import dataclasses
-import json
 import logging
 import random
 import time
@@ -15,7 +14,7 @@ from anyio.from_thread import start_blocking_portal
 
 from relay.client.events import End, Event, Frame, Gap, Invalid, Live, Reset
 from relay.client.http import Api, Token, session_path
-from relay.protocol import frames, turns
+from relay.protocol import frames, jsontext, turns
 from relay.protocol.errors import RelayError, is_passing
 from relay.protocol.offsets import unspell
 
@@ -147,7 +146,7 @@ class follow:
             return self._last
         if (kind := _NAMED.get(message.event)) is None:
             return None
-        fields = json.loads(message.data)
+        fields = jsontext.loads(message.data)
         event: Event = kind(**{field.name: fields[field.name] for field in dataclasses.fields(kind)})
         return event
 

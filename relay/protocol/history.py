@@ -1,13 +1,12 @@
 """A log as the messages of a conversation, which is what a model can be given."""
 
-import json
 from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 
-from relay.protocol import turns
+from relay.protocol import jsontext, turns
 from relay.protocol.compaction import Compactor
 from relay.protocol.entries import Entry
 
@@ -50,7 +49,7 @@ class History:
         if entry.mark not in (turns.PROMPT, turns.CONTENT):
             self._apart |= entry.mark == turns.END
             return
-        params = member(json.loads(entry.frame), "params")
+        params = member(jsontext.loads(entry.frame), "params")
         update = member(params, "update")
         kind = str(member(update, "sessionUpdate"))
         role = _ROLES.get(kind.removesuffix("_chunk"))

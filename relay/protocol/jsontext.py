@@ -1,7 +1,7 @@
 """JSON handled as text, so that numbers, escapes and key order come out as they went in.
 
 JavaScript agents write a lone surrogate escape when a chunk splits an emoji, and msgspec refuses those.
-`mask` hides the backslash of each surrogate escape as 0xFF, which UTF-8 never holds and which msgspec
+`mask` hides the backslash of each such escape as 0xFF, which UTF-8 never holds and which msgspec
 passes over in any string it need not decode. `unmask` puts it back. Lengths do not change.
 
 Nothing here makes an object for each token of a whole text, which could take fifty times its size.
@@ -10,12 +10,14 @@ Nothing here makes an object for each token of a whole text, which could take fi
 import json
 import re
 from collections.abc import Iterator, Mapping
+from decimal import Decimal
 from itertools import accumulate
 from typing import Any
 
 import msgspec
 
-_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F][0-9a-fA-F]{2}")
+_SURROGATES = re.compile(rb"\\u[dD](?:([89abAB]..\\u[dD][c-fC-F])|[89a-fA-F])[0-9a-fA-F]{2}")
+"""A lone one, or with group 1 a pair."""
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"')
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
 _NOT_PUNCTUATION = bytes(set(range(256)) - set(b'[]{},"'))
@@ -28,11 +30,12 @@ _members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 def mask(text: bytes) -> bytes:
-    if not _SURROGATE.search(text):
+    if not _SURROGATES.search(text):
         return text
     masked = bytearray(text)
-    for escape in _SURROGATE.finditer(text.replace(b"\\\\", b"  ")):  # an escaped backslash starts none
-        masked[escape.start()] = 0xFF
+    for escape in _SURROGATES.finditer(text.replace(b"\\\\", b"  ")):  # an escaped backslash starts none
+        if not escape[1]:
+            masked[escape.start()] = 0xFF
     return bytes(masked)
 
 
@@ -96,6 +99,18 @@ def to_ascii(text: bytes) -> bytes:
     return _NOT_ASCII.sub(lambda run: json.dumps(run[0])[1:-1], text.decode()).encode()
 
 
+def loads(text: str | bytes) -> Any:
+    """Any stored frame as Python values. An integer too long for `int` to read becomes a Decimal."""
+    return json.loads(text, parse_int=_integer)
+
+
+def _integer(digits: str) -> int | Decimal:
+    try:
+        return int(digits)
+    except ValueError:
+        return Decimal(digits)
+
+
 def plain(value: Any) -> dict[str, Any]:
     """A mapping, or a Pydantic model with the field names that it has on the wire, as a dict."""
     if isinstance(value, Mapping):
@@ -105,7 +120,7 @@ def plain(value: Any) -> dict[str, Any]:
     return dict(value.model_dump(mode="json", by_alias=True, exclude_none=True))
 
 
-_encode = msgspec.json.Encoder(enc_hook=plain).encode
+_encode = msgspec.json.Encoder(enc_hook=plain, decimal_format="number").encode
 
 
 def dumps(value: Any) -> bytes:

@@ -21,6 +21,10 @@ def matches(patterns: Iterable[str], session: str) -> bool:
     return any(session.startswith(p[:-1]) if p.endswith("*") else session == p for p in patterns)
 
 
+def can_match(pattern: str) -> bool:
+    return pattern == "*" or _NAME.fullmatch(pattern.removesuffix("*")) is not None
+
+
 def narrow(patterns: Iterable[str], prefix: str) -> list[str]:
     """Patterns for what `patterns` match and also starts with `prefix`."""
     narrowed = set()

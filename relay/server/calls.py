@@ -66,7 +66,7 @@ class Call:
         if self._body is None:
             seconds = self.replica.settings.body_timeout
             declared = self.headers.get(b"content-length", b"0")
-            self._check_size(int(declared) if declared.isdigit() else 0)
+            self._check_size(int(declared.lstrip(b"0")[:20] or 0) if declared.isdigit() else 0)
             connection = self.scope.get("extensions", {}).get(EXTENSION)
             try:
                 if connection and connection.has_body:  # the usual case, which is spared the timer

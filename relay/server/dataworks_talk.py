@@ -28,6 +28,7 @@ async def prompt(call: Call) -> ASGIApp:
     request = await dataworks.read_request(call)
     dataworks.enter_session(call, request)
     content, meta = dataworks_talk.prompt(request.params), dataworks_talk.prompt_meta(request.params)
+    talk.require_stream(call)
     # A retry may have a new `Id`, so only the prompt has to match.
     ack = await talk.prompt(call, content, parameters.once(call, b"prompt", bytes(content)), meta)
     return dataworks.stream(call, Reading(ack.after, "turn"))

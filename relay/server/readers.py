@@ -36,20 +36,25 @@ class Readers:
         self._closing = False
         metrics.streams.set_function(lambda: len(self._open))
 
-    def admit(self, reader: OpenStream) -> Retry | None:
-        """Count the reader in, or say why it must come back later."""
+    def refusal(self, subject: str | None) -> Retry | None:
+        """Why one more reader would have to come back later."""
         most, most_each = self._settings.max_streams, self._settings.max_streams_per_subject
         if self._closing:
             return DRAINING
         if len(self._open) >= most:
             return Retry("stream_limit", f"this replica has {most} open streams (--max-streams)")
-        if reader.subject is not None:
-            if self._by_subject[reader.subject] >= most_each:
-                detail = f"this subject has {most_each} open streams (--max-streams-per-subject)"
-                return Retry("stream_limit", detail)
-            self._by_subject[reader.subject] += 1
-        self._open.add(reader)
+        if subject is not None and self._by_subject[subject] >= most_each:
+            detail = f"this subject has {most_each} open streams (--max-streams-per-subject)"
+            return Retry("stream_limit", detail)
         return None
+
+    def admit(self, reader: OpenStream) -> Retry | None:
+        """Count the reader in, or give its refusal."""
+        if not (refused := self.refusal(reader.subject)):
+            self._open.add(reader)
+            if reader.subject is not None:
+                self._by_subject[reader.subject] += 1
+        return refused
 
     def release(self, reader: OpenStream) -> None:
         self._open.remove(reader)

@@ -28,9 +28,7 @@ async def create(call: Call, session: object, agent: object) -> str:
     if session is None:
         prefix = next((pattern[:-1] for pattern in call.grant.sessions if pattern.endswith("*")), None)
         if prefix is None:
-            raise RelayError(
-                "forbidden", "the credential covers no prefix to make an id under; give a sessionId"
-            )
+            raise RelayError("forbidden", "to make an id, the credential must cover a prefix, such as user:*")
         session = prefix + uuid.uuid4().hex
     name = call.enter(session)
     pool = None if agent is None else check_name(agent, "an agent's name")
@@ -68,7 +66,15 @@ async def prompt(
     return await Queue(store, settings, state.agent).submit(call.session, frame.key, append)
 
 
+def require_stream(call: Call) -> None:
+    """Comes before the prompt, since a caller whose stream is refused would not know that it runs."""
+    if refused := call.replica.readers.refusal(call.grant.subject):
+        raise RelayError("overloaded", refused.detail)
+
+
 async def cancel(call: Call, turn: int | None) -> Ack:
+    if call.grant.agents is not None and (agent := (await call.replica.store.log.state(call.session)).agent):
+        grants.require_agent(call.grant, agent)
     frame = _frame(call, {"method": "session/cancel", "params": {"sessionId": call.session, **_meta(call)}})
     return await call.replica.store.writes.cancel(call.session, frame, turn or ANY_TURN)
 

@@ -26,10 +26,15 @@ async def create(call: Call) -> Response:
 
 async def prompt(call: Call) -> ASGIApp:
     body = await _body(call, "prompt")
+    resumed = parameters.last_event_id(call)
+    if streams := b"text/event-stream" in call.headers.get(b"accept", b""):
+        talk.require_stream(call)
     ack = await talk.prompt(call, body.get("prompt"), parameters.once(call, b"prompt", await call.body()))
-    if b"text/event-stream" not in call.headers.get(b"accept", b""):
+    if not streams:
         return json_response({"turn": ack.turn, "offset": ack.offset}, 202)
-    return Reader(call, Reading(ack.after, "turn"), NATIVE, heartbeat=call.replica.settings.heartbeat)
+    # SSE libraries resume by repeating the request. The cursor may be the ending, so `turn` would wait.
+    reading = Reading(resumed, "idle") if ack.replayed and resumed else Reading(ack.after, "turn")
+    return Reader(call, reading, NATIVE, heartbeat=call.replica.settings.heartbeat)
 
 
 async def cancel(call: Call) -> Response:

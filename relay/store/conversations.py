@@ -1,12 +1,11 @@
 """What a worker reads of a session: its turn's prompt and cancel, the turns before, and its context."""
 
-import json
 from collections.abc import AsyncIterator
 from typing import Any
 
 import msgspec
 
-from relay.protocol import turns
+from relay.protocol import jsontext, turns
 from relay.protocol.entries import Entry
 from relay.protocol.offsets import to_entry_id
 from relay.store import Store, scripts
@@ -67,6 +66,6 @@ async def _last(store: Store, session: str, mark: bytes, turn: int, start: bytes
         for _, words in entries:
             fields = dict(zip(words[::2], words[1::2], strict=True))
             if fields.get(b"mark") == mark:
-                params = json.loads(fields[b"frame"]).get("params")
+                params = jsontext.loads(fields[b"frame"]).get("params")
                 return params if isinstance(params, dict) else {}
         start = b"(" + entries[-1][0]

@@ -11,6 +11,7 @@ import msgspec
 
 from relay.protocol.entries import Session
 from relay.protocol.errors import RelayError, is_passing
+from relay.protocol.names import can_match
 from relay.store import Store
 from relay.store.index import Place
 
@@ -25,6 +26,7 @@ async def list_sessions(
     """Sessions, last updated first, and the cursor of the next page."""
     found: dict[str, Session] = {}
     place = _place(cursor) if cursor else None
+    patterns = list(filter(can_match, patterns))
     for _ in range(5):  # the index may still name sessions that have expired
         names, place = await store.index.page(
             patterns, limit - len(found), updated_after=updated_after, after=place

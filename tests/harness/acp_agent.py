@@ -54,6 +54,10 @@ def prompt(params):
         case "ask":
             options = [{"optionId": "yes", "name": "Yes", "kind": "allow_once"}]
             say(json.dumps(call("session/request_permission", toolCall={"toolCallId": "t"}, options=options)))
+        case "ask too much":
+            call("session/request_permission", toolCall={"toolCallId": "t", "title": "x" * 300_000})
+        case "end too long":
+            return {"stopReason": "end_turn", "_meta": {"notes": "x" * 300_000}}
         case "read":
             say(json.dumps(call("fs/read_text_file", path="notes.txt")))
         case "mess":
