@@ -51,6 +51,32 @@ def test_publish_appends_a_pipe_as_it_comes(relay, session):
     assert process.returncode == 0
 
 
+@pytest.mark.parametrize("before", [[], TURN[:1]])
+def test_publish_refuses_a_log_line_while_its_pipe_is_open(relay, session, before):
+    command = [*RELAY, "publish", session, "--url", relay.url]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdin.write(lines([*before, b"[INFO] starting:", b""]))
+        process.stdin.flush()
+        assert process.wait(PATIENCE) == 1
+        assert f"line {len(before) + 1}: not JSON" in process.stderr.read().decode()
+
+
+def test_publish_stores_all_before_a_frame_that_only_the_relay_refuses(stack, redis, session):
+    relay = stack.relay(redis, max_frame_bytes=2000, max_batch_frames=2)
+    done = run_relay("publish", session, "--url", relay.url, input=lines([*TURN, chunk("x" * 3000), *TURN]))
+    assert done.stderr.startswith(b"Error: frame 4: ") and done.stderr.endswith(b"3 frames were stored.\n")
+    assert frames_of(read(relay, session)) == TURN
+
+
+def test_tail_is_quiet_when_its_pipe_closes(relay, session):
+    append(relay, session, *[chunk("x" * 1000)] * 1000)
+    command = [*RELAY, "tail", session, "--url", relay.url, "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert process.stdout.readline()
+        process.stdout.close()
+        assert process.stderr.read() == b""
+
+
 def test_publish_shows_progress_for_a_long_file_on_a_terminal(redis, session, tmp_path):
     (tmp_path / "frames").write_bytes(lines(map(chunk, range(12_000))))
     screen, terminal = pty.openpty()

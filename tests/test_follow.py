@@ -2,6 +2,8 @@
 
 import asyncio
 import random
+import subprocess
+import sys
 
 import pytest
 
@@ -9,6 +11,7 @@ from relay import End, Frame, Gap, Live, RelayError, Reset, follow
 from tests.harness.processes import free_port
 from tests.harness.proxy import Proxy
 from tests.harness.streams import append, ask, chunk, ending
+from tests.harness.waiting import PATIENCE
 
 
 def messages(events):
@@ -31,6 +34,38 @@ def test_leaving_a_blocking_loop_early_closes_the_stream(stack, redis, session):
         assert event.message == chunk("a")
         break
     relay.wait_for(lambda: relay.metric("relay_open_streams") == 0)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "events = iter(relay.follow(url, name)); next(events)",
+        "async def main():\n async for _ in relay.follow(url, name): break\nasyncio.run(main())",
+        "publisher = relay.BlockingPublisher(url); publisher.send(name, {'jsonrpc': '2.0', 'method': 'm'})",
+    ],
+    ids=["iterator", "break", "publisher"],
+)
+def test_a_program_that_closes_nothing_exits_quietly(relay, session, code):
+    append(relay, session, *map(chunk, range(1000)))
+    command = [sys.executable, "-c", f"import asyncio, relay; url, name = {relay.url!r}, {session!r}\n{code}"]
+    done = subprocess.run(command, capture_output=True, timeout=PATIENCE)
+    assert (done.returncode, done.stderr) == (0, b"")
+    assert len(messages(follow(relay.url, session, until="now"))) == 1000 + ("send" in code)
+
+
+async def test_an_ending_of_no_turn_does_not_end_the_wait_for_one(relay, session):
+    append(relay, session, ending())
+    events, turn = [], [chunk("a"), ending()]
+    async with Proxy(relay.port) as proxy:
+        async for event in follow(proxy.url, session, until="turn"):
+            events.append(event)
+            if len(events) == 2:
+                append(relay, session, ending())
+            elif len(events) == 3:
+                proxy.cut()
+            elif len(events) == 4:
+                append(relay, session, *turn)
+    assert messages(events) == [ending(), ending(), *turn]
 
 
 @pytest.mark.parametrize("name", ["..", "a?b#c%41", "é"])

@@ -176,6 +176,13 @@ def test_last_turn_is_found_without_a_scan_and_a_trimmed_one_gives_a_gap(stack):
     assert names_of(read(relay, "s", last=3, compact="true"))[:2] == ["gap", "frame"]
 
 
+def test_whole_turn_at_the_start_of_a_trimmed_log_has_no_gap(stack, redis, session):
+    relay = stack.relay(redis, max_frames=8)
+    append(relay, session, *turn("a"), *turn("b"), *turn("c"))
+    assert names_of(read(relay, session, last=2)) == ["frame"] * 8 + ["live", "end"]
+    assert names_of(read(relay, session, last=3))[0] == "gap"
+
+
 async def test_last_waits_for_a_session_and_goes_live(relay, session):
     async with open_stream(relay, session, last=1, wait=30, until="turn") as stream:
         append(relay, session, *turn("a"))

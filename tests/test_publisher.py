@@ -139,6 +139,39 @@ async def test_a_frame_that_cannot_be_stored_raises_at_its_call(url, relay, sess
         await turn.text("late")
 
 
+async def test_a_frame_that_only_the_relay_refuses_is_a_gap_and_the_turn_goes_on(stack, redis, session):
+    relay, large = stack.relay(redis, max_frame_bytes=2000, max_batch_frames=3), "x" * 3000
+    async with Publisher(relay.url) as publisher:
+        async with publisher.turn(session) as turn:
+            for text in ["a", "b", "c", "d", large, "e"]:
+                await turn.text(text)
+            with pytest.raises(RelayError, match="--max-frame-bytes"):
+                await turn.flush()
+            with pytest.raises(RelayError, match="--max-frame-bytes"):
+                await turn.request_permission({"toolCallId": "t", "title": large})
+        events = read(relay, session)
+        assert names_of(events) == [*["frame"] * 5, "gap", "frame", "gap", "frame", "live", "end"]
+        assert (texts_of(events), frames_of(events)[-1]) == (list("abcde"), ending(id=turn.id))
+
+        for frame in (prompt(large), chunk("f"), ending() | {"_meta": large}):
+            await publisher.send(session, frame)
+        with pytest.raises(RelayError, match="--max-frame-bytes"):
+            await publisher.flush()
+    events = read(relay, session, after=events[-2].id)
+    assert names_of(events) == ["gap", "frame", "frame", "gap", "frame", "live", "end"]
+    assert frames_of(events)[-1]["error"]["data"]["reason"] == "agent_error"
+
+
+async def test_a_stop_reason_that_is_no_json_still_ends_the_turn(url, relay, session):
+    async with Publisher(url) as publisher:
+        with pytest.raises(TypeError):
+            async with publisher.turn(session) as turn:
+                with pytest.raises(RelayError, match="an update is a dict"):
+                    await turn.update("hello")
+                turn.stop_reason = object()
+        assert frames_of(read(relay, session))[-1]["error"]["data"]["reason"] == "agent_error"
+
+
 async def test_a_second_writer_is_told_who_holds_the_lease(url, relay, session):
     async with Publisher(url, name="première") as first, Publisher(url) as second:
         async with first.turn(session) as turn:

@@ -217,6 +217,19 @@ def test_a_replay_is_recorded_only_into_an_empty_log(relay, redis, session, tmp_
     assert texts_of(read(relay, session + "s")) == ["history", "one", "two"]
 
 
+def test_a_prompt_that_waits_behind_a_turn_gets_a_turn_of_its_own(relay, redis, session, tmp_path):
+    refusal = {"jsonrpc": "2.0", "id": 3, "error": {"code": -32603, "message": "no"}}
+    sent = [(False, prompt("go", id=number)) for number in (1, 2, 3)]
+    said = [ending("cancelled", id=1), chunk("two"), ending(id=2), refusal]
+    converse(tap(redis, session), tmp_path, sent + [(True, frame) for frame in said])
+    turns, cursor = [], 0
+    for _ in range(3):
+        events = read(relay, session + "s", after=cursor, until="turn")
+        turns.append(frames_of(events)[-2:])
+        cursor = [event.id for event in events if event.id][-1]
+    assert [turns[0][1], *turns[1], turns[2][1]] == said
+
+
 def test_omit_leaves_out_thoughts_and_tool_io(relay, redis, session, tmp_path):
     tool = {"toolCallId": "t", "title": "Read", "status": "completed"}
     messages = [

@@ -5,10 +5,9 @@ import logging
 from collections import deque
 
 from relay.agents.publisher import Publisher
-from relay.agents.turn import failure
 from relay.protocol import frames, turns
 from relay.protocol.errors import RelayError, is_passing
-from relay.protocol.frames import Frame
+from relay.protocol.frames import Frame, failure
 from relay.protocol.recording import Record
 
 logger = logging.getLogger("relay.tap")

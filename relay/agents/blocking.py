@@ -1,5 +1,6 @@
 """The async publisher on a thread of its own, so that a caller who blocks does not stop the lease."""
 
+import atexit
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -67,6 +68,9 @@ class BlockingPublisher:
         self._stack = contextlib.ExitStack()
         self._portal = self._stack.enter_context(start_blocking_portal())
         self._stack.enter_context(self._portal.wrap_async_context_manager(self._publisher))
+        # Left to the garbage collector at exit, closing would wait for a thread that is gone by then.
+        atexit.register(self.close)
+        self._stack.callback(atexit.unregister, self.close)
 
     def __enter__(self) -> Self:
         return self

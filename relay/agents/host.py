@@ -16,10 +16,10 @@ from typing import Any
 from relay.agents.hosted import AgentFailure, HostedAgent
 from relay.agents.prompted import HISTORY_CHARS, HISTORY_TURNS, PromptedTurn
 from relay.agents.stdio import AgentProcess
-from relay.agents.turn import failure
 from relay.agents.worker import Worker
 from relay.protocol import hosting
 from relay.protocol.errors import RelayError
+from relay.protocol.frames import failure
 from relay.settings import Settings, data_folder, read_file
 from relay.store import conversations
 from relay.store.conversations import Context

@@ -63,6 +63,8 @@ class Outbox:
         """Why this outbox can store nothing more."""
         self.lost: RelayError | None = None
         """Frames that were given up, or a turn that was taken away, until the caller has been told."""
+        self.omitted: RelayError | None = None
+        """Why a relay with lower limits than ours refused a frame, until `confirm` has told of it."""
         self.replies: dict[str, asyncio.Future[dict[str, Any]]] = {}
         self.open_turn: object = None
         self._target, self._settings, self._name, self._buffer = target, settings, name, buffer
@@ -73,6 +75,7 @@ class Outbox:
         self._hole = self._listening = self._check = False
         self._turn: int | None = None
         self._heard = 0
+        self._batch_frames = _BATCH_FRAMES
         self._keep = KEEP_SECONDS
         self._sent_at = self._active_at = time.monotonic()
         self._failing_since: float | None = None
@@ -105,9 +108,7 @@ class Outbox:
     def end(self, outcome: Mapping[str, Any]) -> None:
         """End the running turn, if there is one, with a response that has this `result` or `error`."""
         if self.running and not self.refused:
-            request_id = msgspec.Raw(self.ack.prompt_id) if self.ack.prompt_id else self.ack.turn
-            response = jsontext.dumps({"jsonrpc": "2.0", "id": request_id, **outcome})
-            self.add(frames.parse(response, frames.NO_LIMITS))
+            self.add(self._ending(outcome))
 
     async def claim(self, turn: int) -> None:
         """Take the lease of a turn that a prompt has started. Until it ends, frames can join no other."""
@@ -129,6 +130,13 @@ class Outbox:
         if self._unacknowledged:
             await self._wait(self.next_number)
         self.raise_trouble()
+
+    async def confirm(self) -> None:
+        """`flush`, for a caller who wants to know of every frame that is missing."""
+        await self.flush()
+        error, self.omitted = self.omitted, None
+        if error:
+            raise error
 
     def raise_trouble(self) -> None:
         error, self.lost = self.refused or self.lost, None
@@ -165,6 +173,10 @@ class Outbox:
             "not_stored", f"{what if count else 'a claim on a turn'} may not be stored: {why}"
         )
         self._release(everyone=True)
+
+    def _ending(self, outcome: Mapping[str, Any]) -> Frame:
+        request_id = msgspec.Raw(self.ack.prompt_id) if self.ack.prompt_id else self.ack.turn
+        return frames.parse(jsontext.dumps({"jsonrpc": "2.0", "id": request_id, **outcome}), frames.NO_LIMITS)
 
     async def _wait(self, number: int) -> None:
         """Until all frames before that number are acknowledged; for 0, until the next round trip."""
@@ -214,6 +226,8 @@ class Outbox:
                 self.session, [item.frame for item in batch], turn=turn, writer=writer
             )
         except RelayError as error:
+            if batch and error.code in ("too_large", "invalid_frame"):
+                return self._narrow_down(batch, error) if first == self._first else None
             if not is_passing(error):
                 raise
             return await self._failed(error, renew=error.code == "redis_full" and bool(batch))
@@ -231,12 +245,40 @@ class Outbox:
     def _next_batch(self) -> list[_Item]:
         batch: list[_Item] = []
         size = 0
-        for item in islice(self._unacknowledged, _BATCH_FRAMES):
+        for item in islice(self._unacknowledged, self._batch_frames):
             size += len(item.frame.data)
             if batch and (size > _BATCH_BYTES or item.turn != batch[0].turn):
                 break
             batch.append(item)
         return batch
+
+    def _narrow_down(self, batch: list[_Item], error: RelayError) -> None:
+        """Halve a refused batch until it passes, or is the one frame at fault, which becomes a hole."""
+        self._batch_frames = len(batch) // 2 or _BATCH_FRAMES
+        if len(batch) > 1:
+            return
+        item, cause = self._unacknowledged.popleft(), error.detail.removeprefix("line 1: ")
+        error = RelayError(error.code, f"a frame of session {self.session!r} is marked as a gap: {cause}")
+        logger.warning("%s", error)
+        if item.frame.mark == turns.ASK and (reply := self.replies.get(item.frame.key)):
+            reply.set_exception(error)
+        else:
+            self.omitted = error
+        self._buffer.unacknowledged -= len(item.frame.data)
+        self._buffer.freed.set()
+        self._forget(float("inf"))
+        self._first, self._check = self._first + 1, True
+        if item.frame.mark == turns.END:
+            stand_in = self._ending(frames.failure("agent_error", "The turn's ending could not be stored."))
+        elif item.frame.mark in (turns.PROMPT, turns.RUNNING):
+            stand_in = frames.parse(jsontext.dumps(frames.running(self.session)), frames.NO_LIMITS)
+        else:
+            return
+        if len(stand_in.data) >= len(item.frame.data):
+            raise error
+        self._unacknowledged.appendleft(msgspec.structs.replace(item, frame=stand_in))
+        self._buffer.unacknowledged += len(stand_in.data)
+        self._waiters = [(number and number + 1, future) for number, future in self._waiters]
 
     def _acknowledge(self, count: int, ack: Ack, running: bool) -> None:
         size = 0

@@ -5,7 +5,7 @@ import queue
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import BinaryIO
 
 from relay.agents.targets import Target
@@ -17,6 +17,7 @@ from relay.settings import Settings
 
 _BATCH_FRAMES, _BATCH_BYTES = 1000, 1024 * 1024
 _FIRST_CONTACT_SECONDS = 2.0
+_PASSING = ("unavailable", "overloaded")
 
 
 class Pipe:
@@ -24,7 +25,7 @@ class Pipe:
         self.stored = 0
         self.offset = 0
         self.unsure = 0
-        """Frames whose append failed in a way that may have stored them."""
+        """Frames that were sent, and neither acknowledged nor refused."""
         self._source = source
         self._settings = settings
         self._read: queue.SimpleQueue[Frame | Exception | None] = queue.SimpleQueue()
@@ -38,8 +39,9 @@ class Pipe:
             while True:
                 batch, end = await asyncio.to_thread(self._take)
                 if batch:
-                    self.offset = (await self._append(target, session, batch)).offset
-                    self.stored += len(batch)
+                    if not self.stored:
+                        await _reach(target, session)
+                    await self._store(target, session, batch)
                     progress(sum(len(frame.data) + 1 for frame in batch))
                 if isinstance(end, Exception):
                     raise end
@@ -48,20 +50,22 @@ class Pipe:
         finally:
             self._read.put(None)  # frees a waiting thread
 
-    async def _append(self, target: Target, session: str, batch: list[Frame]) -> Ack:
-        # A wrong address should show at once, but an outage half-way is worth waiting out.
-        patience = self._settings.publish_timeout if self.stored else _FIRST_CONTACT_SECONDS
-        key, deadline = secrets.token_hex(16), time.monotonic() + patience
-        while True:
-            try:
-                return await target.append(session, batch, key=key)
-            except RelayError as error:
-                if error.code not in ("unavailable", "overloaded"):
-                    raise
-                if time.monotonic() > deadline:
-                    self.unsure = len(batch) if self.stored else 0
-                    raise
-            await asyncio.sleep(0.25)
+    async def _store(self, target: Target, session: str, batch: list[Frame]) -> None:
+        """A relay may have lower limits than ours, so a batch that it refuses is tried in halves."""
+        self.unsure, key = len(batch), secrets.token_hex(16)
+        try:
+            ack = await _retry(lambda: target.append(session, batch, key=key), self._settings.publish_timeout)
+        except RelayError as error:
+            self.unsure *= error.code in _PASSING
+            if error.code not in ("too_large", "invalid_frame"):
+                raise
+            if len(batch) == 1:
+                cause = error.detail.removeprefix("line 1: ")
+                raise RelayError(error.code, f"frame {self.stored + 1}: {cause}") from None
+            for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :]):
+                await self._store(target, session, half)
+        else:
+            self.offset, self.stored, self.unsure = ack.offset, self.stored + len(batch), 0
 
     def _fill(self) -> None:
         limits = Limits(self._settings.max_frame_bytes, self._settings.max_depth)
@@ -76,10 +80,8 @@ class Pipe:
         self._read.put(None)
 
     def _lines(self) -> Iterator[bytes]:
-        """A line too long for a frame is cut, and so refused, unless it is an array's."""
-        limit = self._settings.max_frame_bytes + 1024
-        while line := self._source.readline(limit):
-            yield line + self._source.read() if line.lstrip(b"\xef\xbb\xbf \t").startswith(b"[") else line
+        """A line too long for a frame is cut, and so refused. The pieces of an array's are joined again."""
+        return iter(lambda: self._source.readline(self._settings.max_frame_bytes + 1024), b"")
 
     def _take(self) -> tuple[list[Frame], Exception | bool]:
         """The frames that are ready, and whether or why the source has ended."""
@@ -94,3 +96,23 @@ class Pipe:
             self._held -= size
             self._room.notify()
         return batch, False
+
+
+async def _reach(target: Target, session: str) -> None:
+    """Show a wrong address at once, with no frame in doubt. No turn has this id, so nothing changes."""
+    try:
+        await _retry(lambda: target.append(session, [], turn=1), _FIRST_CONTACT_SECONDS)
+    except RelayError as error:
+        if error.code != "turn_ended":
+            raise
+
+
+async def _retry(append: Callable[[], Awaitable[Ack]], seconds: float) -> Ack:
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            return await append()
+        except RelayError as error:
+            if error.code not in _PASSING or time.monotonic() > deadline:
+                raise
+        await asyncio.sleep(0.25)

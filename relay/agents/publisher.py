@@ -13,10 +13,11 @@ import msgspec
 
 from relay.agents.outbox import Buffer, Outbox
 from relay.agents.targets import Target, open_target
-from relay.agents.turn import Turn, failure
+from relay.agents.turn import Turn
 from relay.client.http import Token
 from relay.protocol import frames, jsontext
 from relay.protocol.errors import RelayError
+from relay.protocol.frames import failure
 from relay.protocol.names import check_name
 from relay.settings import Settings
 
@@ -141,10 +142,10 @@ class Publisher:
             try:
                 await turn._begin(prompted)
                 yield turn
+                await turn._end()
             except BaseException as error:
                 await turn._fail(error)
                 raise
-            await turn._end()
         finally:
             outbox.open_turn = None
             self._forget_if_refused(outbox)
@@ -196,7 +197,7 @@ class Publisher:
 
     async def _flush(self, outbox: Outbox) -> None:
         if outbox.has_news or not outbox.task.done():
-            await outbox.flush()
+            await outbox.confirm()
 
     def _forget_if_refused(self, outbox: Outbox) -> None:
         if outbox.refused and self._outboxes.get(outbox.session) is outbox:

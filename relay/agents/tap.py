@@ -31,7 +31,7 @@ _LAST_FRAMES_SECONDS = 3.0
 class _Direction:
     """One way of the conversation: its bytes as lines, and its lines as records."""
 
-    def __init__(self, record: Callable[[Frame], Record | None]) -> None:
+    def __init__(self, record: Callable[[Frame], list[Record]]) -> None:
         self._record = record
         self._partial = bytearray()
 
@@ -45,8 +45,9 @@ class _Direction:
         found = []
         for line in lines:
             with contextlib.suppress(RelayError):  # agents log to stdout too
-                found += [self._record(frame) for frame in batches.parse_lines([line], frames.NO_LIMITS)]
-        return [record for record in found if record]
+                for frame in list(batches.parse_lines([line], frames.NO_LIMITS)):
+                    found += self._record(frame)
+        return found
 
 
 class Tap:

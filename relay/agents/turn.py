@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from relay.agents.outbox import Outbox
 from relay.protocol import frames
 from relay.protocol.errors import RelayError
+from relay.protocol.frames import failure
 from relay.protocol.history import member
 
 if TYPE_CHECKING:
@@ -21,7 +22,6 @@ ALLOW_OR_REJECT = (
     {"optionId": "allow", "name": "Allow", "kind": "allow_once"},
     {"optionId": "reject", "name": "Reject", "kind": "reject_once"},
 )
-_INTERNAL_ERROR = -32603
 _LAST_WORD_SECONDS = 5.0
 
 
@@ -55,9 +55,9 @@ class Turn:
 
     async def update(self, update: "Mapping[str, Any] | Model") -> None:
         """Send any ACP session update, such as a tool call or a plan."""
-        await self.send(
-            frames.notification("session/update", {"sessionId": self.session_id, "update": update})
-        )
+        if not (isinstance(update, Mapping) or hasattr(update, "model_dump")):
+            raise RelayError("invalid_frame", f"an update is a dict or a model, not {type(update).__name__}")
+        await self.send(frames.update(self.session_id, update))
 
     async def send(self, frame: "Message") -> None:
         """Send a whole JSON-RPC message."""
@@ -69,7 +69,7 @@ class Turn:
 
     async def flush(self) -> None:
         """Wait until all that was sent is acknowledged."""
-        await self._outbox.flush()
+        await self._outbox.confirm()
 
     async def request_permission(
         self,
@@ -145,7 +145,7 @@ class Turn:
         """End the turn, unless a raw frame has. The filter does not see this frame: a turn always ends."""
         self._over = True
         self._outbox.end(outcome)
-        await self._outbox.flush()
+        await self._outbox.confirm()
 
 
 class Overdue(TimeoutError):
@@ -154,10 +154,6 @@ class Overdue(TimeoutError):
     def __init__(self, reason: str, message: str) -> None:
         super().__init__(message)
         self.reason = reason
-
-
-def failure(reason: str, message: str, **data: str) -> dict[str, Any]:
-    return {"error": {"code": _INTERNAL_ERROR, "message": message, "data": {"reason": reason, **data}}}
 
 
 def subject_of(fields: object) -> str | None:

@@ -32,9 +32,9 @@ def publish(settings: Settings, session: str, file: BinaryIO) -> None:
     pipe = Pipe(os.fdopen(os.dup(file.fileno()), "rb"), settings)
     try:
         asyncio.run(_publish(settings, session, pipe, os.fstat(file.fileno()).st_size))
-    except (RelayError, OSError) as error:
+    except (RelayError, OSError, KeyboardInterrupt) as error:
         unsure = f", and the next {pipe.unsure} may be" if pipe.unsure else ""
-        raise ValueError(f"{error}\n{_stored(pipe.stored)}{unsure}.") from None
+        raise ValueError(f"{str(error) or 'interrupted'}\n{_stored(pipe.stored)}{unsure}.") from None
     click.echo(
         f"{_stored(pipe.stored)}, up to offset {pipe.offset}." if pipe.stored else "No frames.", err=True
     )

@@ -1,6 +1,7 @@
 """Follows a session over HTTP, through any number of reconnects."""
 
 import asyncio
+import atexit
 import contextlib
 import dataclasses
 import logging
@@ -22,6 +23,7 @@ logger = logging.getLogger("relay.follow")
 
 _NAMED: dict[str, Any] = {"live": Live, "gap": Gap, "reset": Reset, "invalid": Invalid, "end": End}
 _MAX_BACKOFF = 5.0
+_READ_AHEAD = 16
 
 
 class follow:
@@ -53,22 +55,47 @@ class follow:
         self._query = {name: value for name, value in query.items() if value is not None}
         self._wait, self._idle_timeout, self._retry_for = wait, idle_timeout, retry_for
         self._cursor = ""
-        self._last: Frame | None = None
+        self._turn = 1
+        """As in protocol/turns.py. Until a `live` event tells, a turn counts as running."""
+        self._turn_is_over = False
+        """Cut between a turn's ending and the `end` after it, a resume would wait for the next turn."""
         self._retry = 0.5
         self._heard_at = 0.0
 
     def __iter__(self) -> Iterator[Event]:
         events = self.__aiter__()
-        with start_blocking_portal() as portal:
-            try:
-                while (event := portal.call(_next, events)) is not None:
-                    yield event
-            finally:
-                with contextlib.suppress(RuntimeError):  # still running, after Ctrl-C
-                    portal.call(events.aclose)
-                portal.call(portal.stop, True)
+        with contextlib.ExitStack() as stack:
+            portal = stack.enter_context(start_blocking_portal())
+            stack.callback(portal.call, portal.stop, True)
+            # Left to the garbage collector at exit, closing would wait for a thread that is gone by then.
+            atexit.register(stack.close)
+            stack.callback(atexit.unregister, stack.close)
+            while (event := portal.call(_next, events)) is not None:
+                yield event
 
     async def __aiter__(self) -> AsyncGenerator[Event]:
+        """A task reads, so that a caller who leaves the loop leaves no HTTP generators half closed."""
+        queue: asyncio.Queue[Event | Exception] = asyncio.Queue(_READ_AHEAD)
+
+        async def read() -> None:
+            try:
+                async with contextlib.aclosing(self._events()) as events:
+                    async for event in events:
+                        await queue.put(event)
+            except Exception as error:
+                await queue.put(error)
+
+        reading, event = asyncio.create_task(read()), None
+        try:
+            while not isinstance(event, End):
+                if isinstance(event := await queue.get(), Exception):
+                    raise event
+                yield event
+        finally:
+            reading.cancel()
+            await asyncio.wait([reading])
+
+    async def _events(self) -> AsyncGenerator[Event]:
         api = Api(self._url, self._token, timeout=self._idle_timeout)
         started = self._heard_at = time.monotonic()
         failures, refreshed = 0, False
@@ -95,7 +122,7 @@ class follow:
                         raise
                     logger.log(logging.DEBUG if failures else logging.INFO, "%s; trying again", error)
                     failures += 1
-                if self._turn_is_over():
+                if self._turn_is_over:
                     yield End("turn")
                     return
                 backoff = min(0.1 * 2 ** min(failures, 10), _MAX_BACKOFF) * random.uniform(0.5, 1)
@@ -141,20 +168,21 @@ class follow:
         raise error
 
     def _event(self, message: httpx2.ServerSentEvent) -> Event | None:
+        self._turn_is_over = False
         if message.event == "message":
-            self._last = Frame(int(unspell(message.id.encode())), message.data)
-            return self._last
+            frame = Frame(int(unspell(message.id.encode())), message.data)
+            if self._query["until"] == "turn":
+                mark = frames.parse(frame.data.encode(), frames.NO_LIMITS).mark
+                self._turn, mark = turns.fold(self._turn, mark, frame.offset)
+                self._turn_is_over = mark == turns.END
+            return frame
         if (kind := _NAMED.get(message.event)) is None:
             return None
         fields = jsontext.loads(message.data)
         event: Event = kind(**{field.name: fields[field.name] for field in dataclasses.fields(kind)})
+        if isinstance(event, Live):
+            self._turn = int(event.running)
         return event
-
-    def _turn_is_over(self) -> bool:
-        """Cut between a turn's ending and the `end` after it, a resume would wait for the next turn."""
-        if self._query["until"] != "turn" or self._last is None:
-            return False
-        return frames.parse(self._last.data.encode(), frames.NO_LIMITS).mark == turns.END
 
 
 async def _next(events: AsyncGenerator[Event]) -> Event | None:

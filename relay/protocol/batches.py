@@ -14,7 +14,12 @@ from relay.protocol.frames import Frame, Limits
 
 # A bracket, a string, or a comma: all it takes to find where an array's items end.
 _TOKEN = re.compile(rb'[\[\]{},]|"(?:[^"\\\n]++|\\.)*+"?')
+_ARRAY = re.compile(rb"\[\s*(?:[][{]|$)")  # and not a log line such as [INFO]
 _BYTE = re.compile(r"\(byte (\d+)\)")
+_HINTS = {
+    b"}\r{": "; lines must end in LF or CRLF, not CR",
+    b"\n{": "; of several frames, each must be on one line, as from jq -c",
+}
 _MAX_VALUES = 100_000  # a prompt's blocks and a reply's members each become an object
 
 
@@ -38,9 +43,9 @@ def parse_lines(lines: Iterable[bytes], limits: Limits) -> Iterator[Frame]:
         line = line.removeprefix(codecs.BOM_UTF8)
         if not (text := line.strip()):
             continue
-        if first and text.startswith(b"["):
+        if first and _ARRAY.match(text):
             yield from _array(b"".join(chain([line], source)), number, limits)
-        elif first and text.endswith((b"{", b"[", b",", b":")) and len(text) <= limits.frame_bytes:
+        elif first and text[0] in b"{" and text[-1] in b"{[,:" and len(text) <= limits.frame_bytes:
             yield _frame(b"".join(chain([line], source)).strip(), number, limits)
         else:
             yield _frame(text, number, limits)
@@ -53,7 +58,7 @@ def _frame(text: bytes, line: int, limits: Limits) -> Frame:
     except RelayError as error:
         if at := _BYTE.search(error.detail):
             line += text.count(b"\n", 0, int(at[1]))
-        hint = "; lines must end in LF or CRLF, not CR" if b"}\r{" in text else ""
+        hint = next((hint for sign, hint in _HINTS.items() if sign in text), "")
         raise RelayError(error.code, f"line {line}: {error}{hint}") from None
 
 

@@ -26,6 +26,7 @@ _CLIENT_METHODS = frozenset({
 # fmt: on
 _ERROR_REASONS = ("worker_lost", "no_worker", "turn_timeout", "permission_timeout")
 ENDINGS = (*STOP_REASONS, "other", *_ERROR_REASONS, "error")
+_INTERNAL_ERROR = -32603
 _ABSENT = Raw()
 
 
@@ -72,9 +73,7 @@ _update_params = msgspec.json.Decoder(_UpdateParams).decode
 def parse(text: bytes, limits: Limits) -> Frame:
     """Check and mark a frame. Its kind and fields are never validated: ACP grows by the month."""
     if len(text) > limits.frame_bytes:
-        detail = (
-            f"the frame has {len(text)} bytes, over the limit of {limits.frame_bytes} (--max-frame-bytes)"
-        )
+        detail = f"the frame is over the limit of {limits.frame_bytes} bytes (--max-frame-bytes)"
         raise RelayError("too_large", detail)
     try:
         if not text.isascii():
@@ -173,5 +172,10 @@ def running(session: str) -> dict[str, Any]:
     return update(session, {"sessionUpdate": "state_update", "state": "running"})
 
 
-def update(session: str, fields: Mapping[str, Any]) -> dict[str, Any]:
+def failure(reason: str, message: str, **data: str) -> dict[str, Any]:
+    """The outcome of a response that ends a turn with an error."""
+    return {"error": {"code": _INTERNAL_ERROR, "message": message, "data": {"reason": reason, **data}}}
+
+
+def update(session: str, fields: object) -> dict[str, Any]:
     return notification("session/update", {"sessionId": session, "update": fields})

@@ -41,24 +41,37 @@ class Recorder:
         self._loads: dict[str, tuple[str, int]] = {}
         self._replays = 0
 
-    def from_client(self, frame: Frame) -> Record | None:
+    def from_client(self, frame: Frame) -> list[Record]:
         message, method, session = _open(frame)
         if method is None:
             session = self._asks.pop(frames.request_key(frame.data), None)
-            return Record(session, frame) if session and frame.mark == turns.ANSWER else None
+            return [Record(session, frame)] if session and frame.mark == turns.ANSWER else []
         if session and method in _REPLAYS and message.id:
             self._replays += 1
             self._loads[frames.request_key(frame.data)] = (session, self._replays)
         if session and frame.mark == turns.PROMPT:
             self._prompts[frame.key] = (session, session in self._running)
             self._running.add(session)
-        return Record(session, frame) if session and frame.mark in (turns.PROMPT, turns.CANCEL) else None
+        return [Record(session, frame)] if session and frame.mark in (turns.PROMPT, turns.CANCEL) else []
 
-    def from_agent(self, frame: Frame) -> Record | None:
-        record = self._from_agent(frame)
-        if record and not record.replay and frame.mark in (turns.RUNNING, turns.END):
+    def from_agent(self, frame: Frame) -> list[Record]:
+        if (record := self._from_agent(frame)) is None:
+            return []
+        if not record.replay and frame.mark in (turns.RUNNING, turns.END):
             (self._running.add if frame.mark == turns.RUNNING else self._running.discard)(record.session)
-        return record
+            if _open(frame)[1] is None:
+                return [record, *self._start_queued(record.session)]
+        return [record]
+
+    def _start_queued(self, session: str) -> list[Record]:
+        """A prompt that came during a turn started none, and a v1 agent does not say when it gets to it."""
+        for key, (prompted, _) in self._prompts.items():
+            if prompted == session:
+                self._prompts[key] = (session, False)
+                self._running.add(session)
+                running = jsontext.dumps(frames.running(session))
+                return [Record(session, frames.parse(running, frames.NO_LIMITS))]
+        return []
 
     def _from_agent(self, frame: Frame) -> Record | None:
         message, method, session = _open(frame)

@@ -181,13 +181,18 @@ class Log:
         for step in range((count or 0) + 1):
             raw = await self._back(session, b"+" if before is None else b"(" + to_entry_id(before), 1)
             if not raw:
-                return 0, end
+                return (await self._just_before(session, before) if before and 0 < step == count else 0), end
             cursor = from_entry_id(raw[0][0])
             end = cursor if step == 0 else end
             if count is None or not (turn := await self.turn_at(session, cursor, raw[0])):
                 return 0, end
             before = abs(turn)
         return cursor, end
+
+    async def _just_before(self, session: str, position: Position) -> Position:
+        """The cursor from which that entry comes with no gap, or 0 if it has been trimmed too."""
+        raw = await self._back(session, to_entry_id(position), 1)
+        return unspell(raw[0][1][3]) if raw and _is_scripted(raw[0][1]) else 0
 
     async def turn_at(self, session: str, position: Position, raw: RawEntry | None = None) -> int:
         """The turn after the entry at `position`."""
