@@ -18,7 +18,7 @@ from relay.store.health import health
 logger = logging.getLogger("relay")
 
 GATHER_SECONDS = 0.002  # the longest that an append waits to share a write with others
-_WATCH_SECONDS = 1.0
+_WATCH_SECONDS = 2.0
 
 
 class Replica:
@@ -81,7 +81,7 @@ class Replica:
         while True:
             with contextlib.suppress(RelayError):  # _check_redis tells of the trouble
                 self.metrics.pools = await queue.survey(self.store, self.settings)
-            await asyncio.sleep(2 * _WATCH_SECONDS)
+            await asyncio.sleep(_WATCH_SECONDS)
 
     async def _check_redis(self) -> None:
         metrics = self.metrics

@@ -38,6 +38,7 @@ class Server(uvicorn.Server):
             )
         self._listener = _listen(settings)
         self._hurried = False
+        self._signalled = asyncio.Event()
         host, port = self._listener.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         config = uvicorn.Config(
@@ -68,11 +69,19 @@ class Server(uvicorn.Server):
         logger.info("Listening on %s", self.url)
         await self.serve([self._listener])
 
+    async def main_loop(self) -> None:
+        """uvicorn's wakes ten times a second to look for a signal, which is much of an idle replica's CPU."""
+        while not await self.on_tick(0):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(1):
+                    await self._signalled.wait()
+
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Unlike uvicorn's, this does not raise the signal again, so a drain exits with 0."""
         self.force_exit = self.should_exit and sig == signal.SIGINT
         self._hurried |= sig == signal.SIGINT
         self.should_exit = True
+        asyncio.get_running_loop().call_soon_threadsafe(self._signalled.set)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         settings = self.replica.settings
