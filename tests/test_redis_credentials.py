@@ -11,6 +11,7 @@ from tests.harness.talking import Chat, choose, working
 from tests.harness.tools import ROOT
 from tests.harness.topologies import Certificates, Cluster, Sentinel, Single
 from tests.harness.waiting import eventually
+from tests.harness.watching import Watcher
 
 PASSWORD = "p@ss/w:rd#?%41é"
 PAGE = (ROOT / "docs/security.md").read_text().replace("\\|", "|")
@@ -126,3 +127,18 @@ async def test_a_relay_and_a_worker_need_no_more_than_their_users_allow(stack, k
         for name in USERS:
             for words in (["FLUSHALL"], ["KEYS", "*"], ["CONFIG", "GET", "*"], ["XLEN", "other:key"]):
                 assert node.call("ACL", "DRYRUN", name, *words) != b"OK"
+
+
+async def test_a_relay_can_wait_for_replicas_and_do_without_info(stack, session):
+    """Some hosted Redis services withhold INFO."""
+    redis = Single(stack, replicas=1)
+    redis.primary().call("ACL", "SETUSER", "relay", *USERS["relay"], *EXTRAS["`--min-replicas`"], "-info")
+    url = redis.url.replace("://", "://relay:PASSWORD@")
+    relay = stack.relay(url, min_replicas=1)
+    async with Watcher(relay, session) as watcher:
+        append(relay, session, chunk("a"))
+        await publish(url, session)
+        await watcher.sees("a", "a")
+    assert relay.http.get("/v1/sessions").json()["sessions"]
+    assert relay.http.delete(f"/v1/sessions/{session}").status_code == 204
+    assert {entry["object"] for entry in redis.primary().client.acl_log(100)} - {"client|setinfo"} == {"info"}

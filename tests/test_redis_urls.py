@@ -1,15 +1,11 @@
 """--redis: its forms, TLS and credentials, and what is said when they are wrong."""
 
-import re
-
 import pytest
 
 from relay import Publisher, RelayError, Settings, create_app
 from relay.store.address import Address
 from tests.harness.streams import append, chunk, read, texts_of
-from tests.harness.tools import ROOT
 from tests.harness.topologies import Certificates, Cluster, Sentinel, Single
-from tests.harness.watching import Watcher
 
 
 async def publish(url, session="s", **settings):
@@ -101,22 +97,6 @@ async def test_url_for_another_kind_of_redis_names_the_cause(stack):
     primary, replica = (f"127.0.0.1:{node.port}" for node in sentinel.nodes)
     assert "is a replica" in await refusal(f"redis://{replica}")
     assert "cluster support disabled" in await refusal(f"redis+cluster://{primary}")
-
-
-async def test_redis_user_of_the_manual_is_enough_even_without_info(stack, session):
-    [rule] = re.findall(r"^ACL SETUSER .*", (ROOT / "docs/failures.md").read_text(), re.MULTILINE)
-    redis = Single(stack, replicas=1)
-    redis.primary().call(*rule.split(), "-info")
-    url = redis.url.replace("//", "//relay:PASSWORD@")
-    relay = stack.relay(url, min_replicas=1)
-    async with Watcher(relay, session) as watcher:
-        append(relay, session, chunk("a"))
-        await publish(url, session)
-        await watcher.sees("a", "a")
-    assert relay.http.get("/v1/sessions").json()["sessions"]
-    assert relay.http.delete(f"/v1/sessions/{session}").status_code == 204
-    denied = {dict(zip(e[::2], e[1::2], strict=True))[b"object"] for e in redis.primary().call("ACL", "LOG")}
-    assert denied == {b"info"}
 
 
 def test_databases_and_prefixes_keep_deployments_apart(stack, redis, relay, session):
