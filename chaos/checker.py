@@ -188,7 +188,8 @@ def _read(session, history):
                 if place is None:
                     if not session.failovers or (label and label not in sent):
                         yield "foreign", f"{event} is not in the log"
-                    elif last and _skips(last, event):
+                    # A plain writer's frames have no numbers, so a replaced primary takes any of them.
+                    elif last and not session.plain and _skips(last, event):
                         yield "lost", f"between {last} and {event}"
                     doomed.append(event)
                 else:

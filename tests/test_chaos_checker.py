@@ -45,6 +45,12 @@ def found(log=LOG, history=None, *, repairs=True, replicated=False, **facts):
             {"failovers": FAILOVER},
             {"lost": 1, "reset": 1},
         ),
+        (
+            [START, A, C._replace(offset=26), Reset(26, 3), *LOG],
+            {"failovers": FAILOVER, "repairs": False},
+            {"reset": 1},
+        ),
+        ([START, A, C, END], {"failovers": FAILOVER, "repairs": False}, {"lost": 1}),
     ],
 )
 def test_a_history_is_held_against_the_log(history, facts, expected):
