@@ -297,7 +297,17 @@ class Sentinel(Failing):
 
     def _promote(self, session):
         leader = next(sentinel for sentinel in self.sentinels if sentinel.up)
-        wait_until(lambda: leader.ask("SENTINEL", "FAILOVER", self.NAME), "Sentinel to start a failover")
+        old = self.primary(session).port
+
+        def promoted():
+            """Sentinel gives up a failover that outlasts its timeout, so this asks again."""
+            reply = leader.call("SENTINEL", "MASTER", self.NAME)
+            facts = dict(zip(reply[::2], reply[1::2], strict=True))
+            if int(facts[b"port"]) == old and b"failover_in_progress" not in facts[b"flags"]:
+                leader.ask("SENTINEL", "FAILOVER", self.NAME)
+            return self.primary(session).port != old
+
+        wait_until(promoted, "Sentinel to fail over", PATIENCE * 2)
 
 
 class Cluster(Failing):
