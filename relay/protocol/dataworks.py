@@ -117,11 +117,16 @@ def _split(frame: bytes) -> frames.Message:
     return frames.split(jsontext.mask(frame))
 
 
+def _is_plain(text: bytes) -> bool:
+    return b"_meta" not in text and b"\\u" not in text
+
+
 def _entries(entries: Sequence[Entry]) -> bytes:
     out = []
+    all_plain = _is_plain(b"".join([entry.frame for entry in entries]))  # far cheaper than asking each
     for entry in entries:
         frame, at = entry.frame, entry.position
-        if entry.mark == turns.CONTENT and type(at) is int and b"_meta" not in frame and b"\\u" not in frame:
+        if entry.mark == turns.CONTENT and type(at) is int and (all_plain or _is_plain(frame)):
             out.append(_UPDATE % (at, at // 1000, bytes(frames.split(frame).params)[:-1], at))
         else:
             out.append(_entry(entry, {}))
