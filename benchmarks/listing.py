@@ -10,8 +10,7 @@ from relay.settings import Settings
 from relay.store import Store
 
 PAGE = 50
-# Oldest first. The index finds few sessions by name and many by time, so the worst prefixes are the
-# largest that goes by name, and a larger one whose sessions are all older than everybody else's.
+# Oldest first. The hardest prefixes have many sessions, all older than everybody else's.
 GROUPS = {"dormant-": 9000, "middling-": 8000, "small-": 100, "busy-": 182_900}
 
 

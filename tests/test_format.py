@@ -10,7 +10,7 @@ from tests.harness.streams import append, chunk, ending, frames_of, lines, names
 from tests.harness.waiting import wait_until
 
 COMMANDS = [
-    [word.replace("\\n", "\n") for word in words]
+    [word.encode().replace(b"\\n", b"\n").replace(b"\\xff", b"\xff") for word in words]
     for line in (Path(__file__).parent / "data/format-1.redis").read_text().splitlines()
     if (words := shlex.split(line, comments=True))
 ]

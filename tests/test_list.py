@@ -46,26 +46,52 @@ def test_a_bad_value_gets_400(relay, query):
     assert (response.status_code, query.partition("=")[0] in response.json()["detail"]) == (400, True)
 
 
-async def test_both_ways_of_searching_the_index_agree_with_a_plain_sort(redis, session):
-    rng, now = random.Random(1), redis.client.time()[0] * 1000
+@pytest.mark.parametrize("spread_ms", [300, 60_000, 36_000_000, 3_600_000_000])
+async def test_pages_of_the_index_agree_with_a_plain_sort(redis, session, spread_ms):
+    """The spread decides which periods are searched by name, and which by time."""
+    rng, now = random.Random(spread_ms), redis.client.time()[0] * 1000
+    store, times = Store(Settings(redis=redis.url, prefix=session, retention=10**7)), {}
     heads = ["big:"] * 40 + ["Big:", "é:", "small:"]
-    times = {f"{rng.choice(heads)}{number}": now - rng.randrange(300) for number in range(20_000)}
-    store = Store(Settings(redis=redis.url, prefix=session, retention=600))
-    for name, time in times.items():
-        store.index.touch(name, time, [])
-    await store.index.flush()
-    everything = sorted(times, key=lambda name: (times[name], name.encode()), reverse=True)
-    for patterns in (["*"], ["big:*", "é:*"], ["small:*", "small:1*"], [everything[5], "é:*", "none"], []):
+    names = [f"{rng.choice(heads)}{number}" for number in range(15_000)]
+    dormant = [f"old:{number}" for number in range(1500)]
+    for touched, latest in (
+        (dormant, now - spread_ms // 2),
+        (names, now),
+        (rng.sample(names, 5000) + dormant[:20], now),
+    ):
+        for name in touched:
+            store.index.touch(name, time := latest - rng.randrange(spread_ms), [])
+            times[name] = max(time, times.get(name, 0))
+        await store.index.flush()
+    await store.index.remove(removed := rng.sample(names, 500))
+    since = now - spread_ms * 5 // 4
+    everything = sorted(times.keys() - removed, key=lambda name: (times[name], name.encode()), reverse=True)
+    for patterns in (
+        ["*"],
+        ["big:*", "é:*"],
+        ["small:*", "small:1*"],
+        [everything[5], "é:*", "none"],
+        [everything[5], "old:*", "old:1*", "big:"],
+        [],
+    ):
         found, place = [], None
-        for _ in range(4):
-            page, place = await store.index.page(patterns, 150, updated_after=now - 250, after=place)
+        for _ in range(12):
+            page, place = await store.index.page(patterns, 150, updated_after=since, after=place)
             found += page
             if place is None:
                 break
-        wanted = [
-            n
-            for n in everything
-            if n in patterns or n.startswith(tuple(p[:-1] for p in patterns if "*" in p))
-        ]
-        assert found == [name for name in wanted if times[name] > now - 250][:600]
+        prefixes = tuple(pattern[:-1] for pattern in patterns if "*" in pattern)
+        wanted = [name for name in everything if name in patterns or name.startswith(prefixes)]
+        assert found == [name for name in wanted if times[name] > since][:1800]
+    assert redis.client.zcard(f"{session}:{{*}}:names") == 4 * len(everything)
     await store.close()
+
+
+async def test_the_index_keeps_nothing_of_an_expired_session(redis, session):
+    now = redis.client.time()[0] * 1000
+    store = Store(Settings(redis=redis.url, prefix=session, retention=600))
+    store.index.touch("expired", now - 700_000, [])
+    store.index.touch("kept", now, [])
+    await store.close()
+    filed = redis.client.zrange(f"{session}:{{*}}:names", 0, -1)
+    assert [each.split()[-1] for each in filed] == [b"kept"] * 4

@@ -192,7 +192,8 @@ async def test_full_redis_refuses_appends_whole_and_does_all_else(stack, session
         assert relay.http.delete("/v1/sessions/plain").status_code == 204
         await watcher.until(lambda: watcher.notices == ["end"])
     assert redis.client.exists(key("plain", "log")) == 0
-    assert redis.client.zrange("relay:{*}:names", 0, -1) == [session.encode()]
+    assert redis.client.zrange("relay:{*}:updated", 0, -1) == [session.encode()]
+    assert redis.client.zcard("relay:{*}:names") == 4
 
 
 async def test_publisher_holds_frames_until_a_full_redis_has_room(stack, session, caplog):

@@ -19,8 +19,9 @@ from relay.store import scripts
 from relay.store.connections import Connections
 from relay.store.keys import Keys, slot_of
 
-_TOUCH = scripts.load("touch", flags="allow-oom")
-_LIST = scripts.load("list", flags="no-writes")
+_TOUCH = scripts.load("index", "touch", flags="allow-oom")
+_FORGET = scripts.load("index", "forget", flags="allow-oom")
+_LIST = scripts.load("index", "list", flags="no-writes")
 
 _FLUSH_AFTER = 1.0
 _TOUCHES_A_CALL = 2000
@@ -69,9 +70,8 @@ class Index:
         for session in sessions:
             self._touched.pop(session, None)
         with contextlib.suppress(RelayError):  # a list leaves out what no longer exists
-            # No transaction, which a full Redis would refuse.
-            removals = [("ZREM", key, *sessions) for key in (self._by_name, self._by_time)]
-            await self._connections.call("read", self._slot, *removals)
+            command = ("EVALSHA", _FORGET, 2, self._by_time, self._by_name, *sessions)
+            await self._connections.call("read", self._slot, command)
 
     async def page(
         self, patterns: Sequence[str], limit: int, *, updated_after: int = 0, after: Place | None = None

@@ -1,21 +1,13 @@
 -- One step of listing sessions, last updated first.
 --
--- KEYS: sessions by time, sessions by name. ARGV: the request (see index.py).
--- Returns whether the list is at its end, the last (time, session) looked at, and the sessions found.
+-- ARGV: the request (see index.py).
+-- Returns the sessions found and, unless the list is at its end, the last session looked at and its time.
 
-local by_time, by_name = KEYS[1], KEYS[2]
 local request = cmsgpack.unpack(ARGV[1])
 local ids, prefixes, limit = request.ids, request.prefixes, request.limit
 
--- Both plans are bounded, so that a step holds Redis for some milliseconds only.
-local MOST_BY_NAME, MOST_BY_TIME, CHUNK = 8000, 50000, 2000
-
-local function range_of(prefix)
-  return '[' .. prefix, '(' .. prefix .. '\255'
-end
-
-local matching = #ids
-for _, prefix in ipairs(prefixes) do matching = matching + redis.call('ZLEXCOUNT', by_name, range_of(prefix)) end
+-- A step is bounded, so that it holds Redis for some milliseconds only.
+local FEW, STRIDES = 1000, 50
 
 -- The rank of the first session after the cursor. Sessions of one millisecond are in reverse name order.
 local rank = 0
@@ -34,44 +26,61 @@ end
 local stop = redis.call('ZCOUNT', by_time, '(' .. string.format('%d', request.updated_after), '+inf')
 local found = {}
 
-local function answer(last_rank)
-  if last_rank + 1 >= stop then return {found} end
-  return {found, redis.call('ZRANGE', by_time, last_rank, last_rank, 'REV', 'WITHSCORES')}
+local function ranges(under)
+  local all = {}
+  for _, id in ipairs(ids) do all[#all + 1] = {'[' .. under .. id, '[' .. under .. id} end
+  for _, prefix in ipairs(prefixes) do all[#all + 1] = {'[' .. under .. prefix, '(' .. under .. prefix .. '\255'} end
+  return all
 end
 
--- Few sessions match: find the rank of each.
-if matching <= MOST_BY_NAME then
-  local names, ranks = {}, {}
-  local function consider(name)
-    local at = redis.call('ZREVRANK', by_time, name)
-    if at and at >= rank and at < stop and not names[at] then names[at], ranks[#ranks + 1] = name, at end
+-- The longest period around `time` in which few sessions match: its label and its start.
+local function sparse_period(time)
+  for _, length in ipairs(PERIODS) do
+    local under, matching = label(time, length), 0
+    for _, range in ipairs(ranges(under)) do
+      matching = matching + redis.call('ZLEXCOUNT', by_name, range[1], range[2])
+    end
+    if matching <= FEW then return under, time - time % length end
   end
-  for _, id in ipairs(ids) do consider(id) end
-  for _, prefix in ipairs(prefixes) do
-    local from, to = range_of(prefix)
-    for _, name in ipairs(redis.call('ZRANGE', by_name, from, to, 'BYLEX')) do consider(name) end
-  end
-  table.sort(ranks)
-  for i = 1, math.min(limit, #ranks) do found[i] = names[ranks[i]] end
-  return answer(#ranks > limit and ranks[limit] or stop)
 end
 
--- Many match: walk back in time until the page is full.
-local wanted, lengths = {}, {}
-for _, id in ipairs(ids) do wanted[id] = 'id' end
-for _, prefix in ipairs(prefixes) do wanted[prefix], lengths[#lengths + 1] = 'prefix', #prefix end
-local last, size, sub = math.min(stop, rank + MOST_BY_TIME) - 1, limit, string.sub
-while rank <= last do
-  local names = redis.call('ZRANGE', by_time, rank, math.min(rank + size - 1, last), 'REV')
-  for i = 1, #names do
-    local name = names[i]
-    local hit = wanted[name]
-    for j = 1, #lengths do hit = hit or wanted[sub(name, 1, lengths[j])] == 'prefix' end
-    if hit then
-      found[#found + 1] = name
-      if #found == limit then return answer(rank + i - 1) end
+-- Both searches give the matches from `rank` up to `till`, by their ranks.
+local function search_by_name(under, till)
+  local matches = {}
+  for _, range in ipairs(ranges(under)) do
+    for _, filed in ipairs(redis.call('ZRANGE', by_name, range[1], range[2], 'BYLEX')) do
+      local name = string.sub(filed, #under + 1)
+      local at = redis.call('ZREVRANK', by_time, name)
+      if at and at >= rank and at < till then matches[at] = name end
     end
   end
-  rank, size = rank + #names, CHUNK
+  return matches
 end
-return answer(last)
+
+local function search_by_time(till)
+  local matches = {}
+  for i, name in ipairs(redis.call('ZRANGE', by_time, rank, till - 1, 'REV')) do
+    local hit = false
+    for j = 1, #ids do hit = hit or name == ids[j] end
+    for j = 1, #prefixes do hit = hit or string.sub(name, 1, #prefixes[j]) == prefixes[j] end
+    if hit then matches[rank + i - 1] = name end
+  end
+  return matches
+end
+
+local function at_rank(at)
+  return redis.call('ZRANGE', by_time, at, at, 'REV', 'WITHSCORES')
+end
+
+for _ = 1, STRIDES do
+  if rank >= stop or #found == limit then break end
+  local under, start = sparse_period(tonumber(at_rank(rank)[2]))
+  local till = math.min(stop, under and redis.call('ZCOUNT', by_time, start, '+inf') or rank + FEW)
+  local matches, ranks = under and search_by_name(under, till) or search_by_time(till), {}
+  for at in pairs(matches) do ranks[#ranks + 1] = at end
+  table.sort(ranks)
+  local room = limit - #found
+  for i = 1, math.min(room, #ranks) do found[#found + 1] = matches[ranks[i]] end
+  rank = #ranks > room and ranks[room] + 1 or till
+end
+return rank < stop and {found, at_rank(rank - 1)} or {found}
