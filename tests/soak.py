@@ -1,6 +1,6 @@
 """Readers and sessions come and go on one replica, which must not grow: python -m tests.soak [--minutes 20]
 
-The load is light and runs in rounds. After each, the readers have left and the replica is measured at rest.
+The load runs in rounds. After each, the readers have left and the replica is measured at rest.
 """
 
 import argparse
@@ -24,7 +24,7 @@ from tests.harness.streams import chunk, ending, lines, open_stream, prompt, tex
 from tests.harness.tools import ROOT
 from tests.harness.waiting import PATIENCE, eventually
 
-SESSIONS_AT_ONCE = 4
+SESSIONS_AT_ONCE = 32  # enough to fill the replica's cache of 4,096 key names during the warm-up
 FRAMES = 20
 ROUNDS = 20
 WARM_UP = 5  # rounds in which caches fill
