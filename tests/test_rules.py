@@ -28,6 +28,7 @@ def test_positions_sort_as_redis_sorts_entry_ids_and_survive_a_round_trip(one, o
     other = (one[0], other[1]) if same_ms else other
     first, second = (offsets.from_entry_id(b"%d-%d" % pair) for pair in (one, other))
     assert (first < second, first == second) == (one < other, one == other)
+    assert offsets.from_entry_ids([b"%d-%d" % one, b"%d-%d" % other]) == [first, second]
     assert offsets.to_entry_id(offsets.parse_cursor(offsets.spell(first).decode(), "")) == b"%d-%d" % one
 
 

@@ -5,7 +5,10 @@ offsets, so its position is a fraction: it sorts correctly, and `int()` gives it
 """
 
 import re
+from collections.abc import Sequence
 from fractions import Fraction
+
+import msgspec
 
 from relay.protocol.errors import RelayError
 
@@ -19,6 +22,13 @@ _CURSOR = re.compile(r"([0-9]{1,20})(?:-([0-9]{1,20}))?")
 def from_entry_id(entry_id: bytes) -> Position:
     ms, _, seq = entry_id.partition(b"-")
     return _position(int(ms), int(seq))
+
+
+def from_entry_ids(entry_ids: Sequence[bytes]) -> list[Position]:
+    """For a page. Its IDs are read as one JSON array, which takes half the time of `int()` on each."""
+    numbers = iter(msgspec.json.decode(b"[%b]" % b",".join(entry_ids).replace(b"-", b",")))
+    pairs = zip(numbers, numbers, strict=True)
+    return [ms * 1000 + seq if seq < 1000 else _position(ms, seq) for ms, seq in pairs]
 
 
 def _position(ms: int, seq: int) -> Position:

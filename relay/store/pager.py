@@ -5,7 +5,7 @@ from typing import Any
 
 from relay.protocol import turns
 from relay.protocol.entries import Entry, Extent, Page
-from relay.protocol.offsets import Position, from_entry_id, to_entry_id
+from relay.protocol.offsets import Position, from_entry_ids, to_entry_id
 from relay.store.log import PAGE_BYTES, Log, next_count
 
 
@@ -56,13 +56,15 @@ class Pager:
 
     async def _entries(self, raw: list[Any], prev: Position) -> list[Entry]:
         entries: list[Entry] = []
-        for entry_id, fields in raw:
+        turn_text, scripted_turn = b"0", 0
+        for position, (_, fields) in zip(from_entry_ids([each[0] for each in raw]), raw, strict=True):
             if len(fields) > 7 and fields[6] == b"mark" and fields[2] == b"prev":
-                ms, _, seq = entry_id.partition(b"-")
-                entry = Entry(int(ms) * 1000 + int(seq), fields[1], int(fields[5]), fields[7])
+                if fields[5] != turn_text:
+                    turn_text, scripted_turn = fields[5], int(fields[5])
+                entry = Entry(position, fields[1], scripted_turn, fields[7])
             else:
                 turn = entries[-1].turn if entries else await self._turn_at(prev)
-                frame, position = self._log.check_bare(fields), from_entry_id(entry_id)
+                frame = self._log.check_bare(fields)
                 entry = Entry(position, frame.data, *turns.fold(turn, frame.mark, int(position)))
             if entry.mark == turns.PROMPT:
                 entry.prev = entries[-1].position if entries else prev
