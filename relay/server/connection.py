@@ -75,6 +75,10 @@ class Connection(HttpToolsProtocol):
             self._running.disconnected = True
         if self.on_lost:
             self.on_lost()
+        # Each request's scope points back here. Left as a cycle, all of it would wait for a full collection.
+        self.scope = self.cycle = self._running = None  # type: ignore[assignment]
+        self.pipeline.clear()
+        self._unset_keepalive_if_required()
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()

@@ -191,7 +191,9 @@ class Reader:
             page = await self._pager.read(reading.position, whole=reading.horizon is None)
         except RelayError as error:
             reading.stale = False
-            return self._cannot_read(error)
+            if (events := self._cannot_read(error)) is None:
+                raise
+            return events
         self._seen, self._backoff = True, 0.1
         events = reading.page(page)
         if page.session.bare:
@@ -205,7 +207,8 @@ class Reader:
         self._reading.before = None if before is None else end
         self._window = None
 
-    def _cannot_read(self, error: RelayError) -> list[Event]:
+    def _cannot_read(self, error: RelayError) -> list[Event] | None:
+        """None if the error is the request's answer."""
         reading, now = self._reading, time.monotonic()
         # A failover may drop a young session whole, and its Publisher is about to bring it back.
         shaken = self._replica.store.connections.troubled_within(self._replica.settings.lease)
@@ -216,7 +219,7 @@ class Reader:
             self._read_at = self._wait_until or 0
             reading.position = reading.position or 0  # all that comes is after "now"
         elif not self._outlet.started and self._wait_until is None:
-            raise error
+            return None
         elif error.code == "newer_format":
             return reading.stop(Retry("error", "the session has a newer storage format than this replica"))
         else:
