@@ -79,6 +79,7 @@ class Feed:
             self._timer.cancel()
         if self._reading:
             self._reading.cancel()
+            self._reading = None  # a task that never started would not do this itself
 
     def _offer_gathered(self) -> None:
         if batches := self._gathered:
