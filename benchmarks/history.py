@@ -42,8 +42,13 @@ async def long(results, rounds):
                 async with publisher.turn("long") as turn:
                     for number in range(start, start + TURN_FRAMES):
                         await turn.send(frame(number))
-        stored = written.store.client.memory_usage("relay:{long}:log", samples=0)
-        results.add("Storage", "relay", {"Redis bytes/frame of 200": stored / count})
+            async with publisher.turn("paced") as turn:  # as tokens come, each in a batch of its own
+                for number in range(TURN_FRAMES):
+                    await turn.send(frame(number))
+                    await publisher.flush()
+        for name, frames, how in (("long", count, "batched"), ("paced", TURN_FRAMES, "singly")):
+            stored = written.store.client.memory_usage(f"relay:{{{name}}}:log", samples=0)
+            results.add("Storage", "relay", {f"Redis bytes/frame of 200, {how}": stored / frames})
         for _ in range(rounds):
             with Relay(written.store) as relay:
                 last = await read(relay, relay.reading("long", last=1), count, first=count - TURN_FRAMES)
