@@ -16,6 +16,8 @@ import time
 
 import relay
 
+REFUSALS = ("lease_held", "turn_ended")
+
 journal_path, seed, rate, url, *sessions = sys.argv[1:]
 journal = os.open(journal_path, os.O_WRONLY | os.O_APPEND)
 rng = random.Random(seed)
@@ -57,7 +59,7 @@ async def publish(publisher, session, stopping):
 
 
 def refused(session, error):
-    if error.code not in ("lease_held", "turn_ended"):
+    if error.code not in REFUSALS:
         raise error
     note("stopped", session)
 
@@ -72,6 +74,13 @@ async def answer(turn):
         raise
 
 
+def note_late_refusal(record):
+    """A Worker ends a turn after `answer` has returned. If that is refused, only its log says so."""
+    if record.msg.startswith("A turn ended early") and record.args[0].code in REFUSALS:
+        note("stopped", record.facts["session"])
+    return True
+
+
 async def main():
     stopping, worker = asyncio.Event(), None if sessions else relay.Worker("chaos", url)
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, worker.stop if worker else stopping.set)
@@ -84,4 +93,5 @@ async def main():
 
 logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
 logging.getLogger("httpx2").setLevel(logging.WARNING)
+logging.getLogger("relay.worker").addFilter(note_late_refusal)
 asyncio.run(main())
