@@ -21,7 +21,6 @@ from relay.settings import Settings
 
 logger = logging.getLogger("relay")
 
-_ACCEPTS_AT_ONCE = 16
 _LAST_REQUESTS_SECONDS = 4
 _KEEP_ALIVE_SECONDS = 75  # longer than a load balancer's own, so that it never reuses a closing connection
 
@@ -68,9 +67,7 @@ class Server(uvicorn.Server):
         _allow_many_sockets()
         _collect_less_often()
         logger.info("Listening on %s", self.url)
-        # uvloop accepts one connection for each descriptor and turn of the loop. With one descriptor, a busy
-        # replica would let readers in slowly, and no two of them would share a round trip to Redis.
-        await self.serve([self._listener, *(self._listener.dup() for _ in range(_ACCEPTS_AT_ONCE - 1))])
+        await self.serve([self._listener])
 
     async def main_loop(self) -> None:
         """uvicorn's wakes ten times a second to look for a signal, which is much of an idle replica's CPU."""
