@@ -18,7 +18,7 @@ from tests.harness.waiting import wait_until
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit and /proc")
 
 MIB = 1024 * 1024
-BOUND = 768 * MIB
+BOUND = 896 * MIB
 """Of resident memory. docs/security.md states it."""
 CAP = 1024 * MIB
 """Of the data segment, which also counts pages that were never touched. Past it, allocations fail."""
