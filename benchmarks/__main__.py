@@ -9,7 +9,7 @@ from pathlib import Path
 
 import uvloop
 
-from benchmarks import crowds, history, listing, live, plot, publishing, targets
+from benchmarks import crowds, history, listing, live, plot, publishing, scripts, targets
 from benchmarks.results import Results
 
 FOLDER = Path(__file__).with_name("results")
@@ -20,7 +20,7 @@ SCENARIOS = {
     for scenario in (
         *(live.tokens, live.fanout, history.replay, history.long),
         *(crowds.idle, crowds.reconnect, crowds.connections),
-        *(listing.listing, publishing.publisher, publishing.tap),
+        *(listing.listing, scripts.scripts, publishing.publisher, publishing.tap),
     )
 }
 

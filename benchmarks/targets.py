@@ -30,6 +30,7 @@ AT_MOST = [
      (CONNECTIONS, "relay", "10 readers")),
     ("List, 8,000 match: ms", 50, (LIST, "middling-* (8,000)", "ms")),
     ("List, the oldest 9,000 match: ms", 50, (LIST, "dormant-* (9,000)", "ms")),
+    ("Longest script, ms", 100, ("Longest script", "any", "ms")),
     ("Tap: added to a message, ms", 1, ("Tap, median round trip", "relay", "added to a message, ms")),
 ]
 AT_LEAST = [

@@ -15,6 +15,23 @@ MIB = 1024 * KIB
 LOCAL_URL = "http://127.0.0.1:8750"
 
 
+class _Default(float):
+    """A default that can be told from the same number given on purpose."""
+
+
+def is_given(seconds: float) -> bool:
+    return not isinstance(seconds, _Default)
+
+
+def transit_seconds(size: int) -> float:
+    """How long frames of this size may take on a slow link, on top of the time for an answer."""
+    return size / (128 * KIB)
+
+
+def milliseconds(seconds: float) -> int:
+    return math.ceil(seconds * 1000)
+
+
 @dataclass(frozen=True)
 class About:
     """What the command line and the reference page know of a setting."""
@@ -58,7 +75,8 @@ class Settings:
         "", "redis", "Folder of the embedded Redis. Without it, acp-relay in your data folder.", "DIR")
 
     retention: float = _setting(
-        7 * 86400.0, "log", "How long a session is kept after its last append.", "SECONDS")
+        _Default(7 * 86400), "log", "How long a session is kept after its last append. Without it, the "
+        "longest of the session's, the relays' and the default.", "SECONDS")
     max_frames: int = _setting(
         1_000_000, "log", "Newest frames that a session keeps.", "N")
     max_frame_bytes: int = _setting(
@@ -177,8 +195,8 @@ class Settings:
             value, facts = getattr(self, name), about(name)
             if isinstance(field.default, tuple):
                 object.__setattr__(self, name, (value,) if isinstance(value, str) else tuple(value))
-            elif type(field.default) in (int, float) and not facts.least <= value <= facts.most:
-                least = math.ceil(facts.least) if type(field.default) is int else facts.least
+            elif field.type in (int, float) and not facts.least <= value <= facts.most:
+                least = math.ceil(facts.least) if field.type is int else facts.least
                 raise ValueError(f"{flag(name)} must be from {least} to {facts.most:.0f}, not {value}")
             elif facts.choices and value not in facts.choices:
                 raise ValueError(f"{flag(name)} must be one of {', '.join(facts.choices)}")
@@ -200,6 +218,11 @@ def about(name: str) -> About:
     return facts
 
 
+def kind_of(name: str) -> type:
+    default = FIELDS[name].default
+    return float if isinstance(default, float) else type(default)
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -209,7 +232,7 @@ def variable(name: str) -> str:
 
 
 def _parse(name: str, text: str) -> Any:
-    kind: type = type(FIELDS[name].default)
+    kind = kind_of(name)
     try:
         if kind is bool:
             return {"true": True, "1": True, "false": False, "0": False}[text.lower()]

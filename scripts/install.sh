@@ -51,6 +51,7 @@ case $1 in
     command -v npm >/dev/null || debian nodejs npm
     conda kubernetes kubernetes-helm kubernetes-server kubernetes-client etcd docker-compose
     conda redis8 'redis-server>=8'
+    conda redis6 'redis-server=6.2'
     conda valkey valkey-server
     conda fast-agent python=3.13 pip
     [ -x "$tools/fast-agent/bin/fast-agent" ] || "$tools/fast-agent/bin/python" -m pip install --quiet fast-agent-mcp

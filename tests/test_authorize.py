@@ -1,5 +1,6 @@
 """create_app(authorize=...): the host app decides who may do what."""
 
+import asyncio
 import sys
 
 import httpx
@@ -7,7 +8,7 @@ import pytest
 
 from tests.harness.credentials import SECRET, bearer
 from tests.harness.processes import accepts, free_port
-from tests.harness.streams import frames_of, parse
+from tests.harness.streams import append, chunk, ending, frames_of, parse
 from tests.harness.tools import ROOT
 from tests.harness.waiting import PATIENCE
 
@@ -66,3 +67,34 @@ def test_another_site_cannot_write_with_the_users_cookie(sessions, address, sess
     origins = {"https://other.example": 403, "null": 403, address: 201, "https://app.example": 201}
     for origin, status in origins.items():
         assert sessions("POST", "", f"user={session}", {"Origin": origin}).status_code == status
+
+
+async def test_dataworks_readers_resume_exactly_after_their_grants_expire(address, relay, session):
+    """Here no frame is written straight to a socket, so some wait in a queue when the grant ends."""
+    name, sent = f"{session}:busy", [str(number) for number in range(1500)]
+
+    async def follow(http, seconds):
+        texts, cursor, expiries = [], 0, 0
+        while True:
+            params = {"SessionId": name, "Meta": {"BeginLogOffset": cursor}}
+            cookie = {"Cookie": f"user={session}; seconds={seconds}"}
+            answer = await http.post("/relay/LoadAgentSession", json={"Params": params}, headers=cookie)
+            if answer.status_code == 401:
+                continue
+            *frames, last = [event for event in parse(answer.content) if event.name == "frame"]
+            texts += [each.json["Params"]["update"]["content"]["text"] for each in frames]
+            if "Result" in last.json:
+                return texts, expiries
+            assert last.json["Error"]["data"]["offset"] == (int(frames[-1].id) if frames else cursor)
+            cursor, expiries = last.json["Error"]["data"]["offset"], expiries + 1
+
+    def write():
+        for start in range(1, len(sent), 3):
+            append(relay, name, *map(chunk, sent[start : start + 3]))
+        append(relay, name, ending())
+
+    append(relay, name, chunk(sent[0]))
+    async with httpx.AsyncClient(base_url=address, timeout=PATIENCE, verify=False) as http:
+        readers = [follow(http, 0.03 + number / 200) for number in range(8)]
+        *followed, _ = await asyncio.gather(*readers, asyncio.to_thread(write))
+    assert all(texts == sent and expiries for texts, expiries in followed)

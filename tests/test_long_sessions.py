@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 
 from relay import follow
 from relay.client.events import End, Frame
-from relay.protocol import compaction, frames, turns
+from relay.protocol import compaction, frames
 from relay.protocol.entries import Entry, Extent, Page, Session
+from relay.protocol.ledger import Ledger
 from relay.protocol.reading import Frames, Reading
 from tests.harness import transcripts
 from tests.harness.processes import run_relay
@@ -76,11 +77,11 @@ def history(entries, after, page_size, compact):
 
 @given(st.lists(st.one_of(_chunks, _chunks, _others), max_size=25), st.integers(1, 8), st.booleans())
 def test_compacted_and_plain_history_build_the_same_conversation_from_any_cursor(messages, page_size, tight):
-    entries, running = [], 0
+    entries, ledger = [], Ledger()
     for offset, message in enumerate(messages, 1):
         frame = frames.parse(json.dumps(message).encode(), frames.NO_LIMITS)
-        running, mark = turns.fold(running, frame.mark, offset)
-        entries.append(Entry(offset, frame.data, running, mark))
+        mark = ledger.fold(frame, offset)
+        entries.append(Entry(offset, frame.data, ledger.turn, mark))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(compaction, "MAX_TEXT_BYTES", 170 if tight else compaction.MAX_TEXT_BYTES)
         for cursor in range(len(entries) + 1):

@@ -2,25 +2,28 @@
 
 import asyncio
 import contextlib
+import http.client
 import json
 import re
 import resource
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from tests.harness.credentials import SECRET, bearer
-from tests.harness.sockets import answer, connect
-from tests.harness.streams import append, chunk, open_stream, texts_of
+from tests.harness.sockets import answer, connect, head
+from tests.harness.streams import append, ask, chunk, open_stream, prompt, result, texts_of
 from tests.harness.waiting import wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit and /proc")
 
 MIB = 1024 * 1024
-BOUND = 896 * MIB
+BOUND = 400 * MIB
 """Of resident memory. docs/security.md states it."""
-CAP = 1024 * MIB
+CAP = 640 * MIB
 """Of the data segment, which also counts pages that were never touched. Past it, allocations fail."""
 READERS, SLOW_SENDERS, OVERSIZED = 1000, 200, 10
 
@@ -30,10 +33,12 @@ def peak(process):
 
 
 @pytest.fixture
-def capped(stack):
+def capped(stack, request):
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    relay = stack.relay(stack.redis(), jwt_secret=SECRET)
+    redis = stack.redis()
+    relay = stack.relay(redis, jwt_secret=SECRET, **getattr(request, "param", {}))
+    relay.redis = redis
     resource.prlimit(relay.pid, resource.RLIMIT_DATA, (CAP, CAP))
     yield relay
     print(f"Peak resident memory: {peak(relay) / MIB:.0f} MiB")
@@ -103,3 +108,92 @@ def test_no_shape_of_body_takes_much_more_than_its_size(capped):
     assert "not a JSON object" in post("/", form, **{"x-acs-action": "PromptAgentSession"}).text
     assert "body of a read" in post("/LoadAgentSession", form).text
     assert peak(capped) - before < 16 * size
+
+
+def stall(stack, relay, count, dialect, **query):
+    """Readers of the session `busy` that take nothing."""
+    headers = bearer()
+    for _ in range(count):
+        if dialect == "native":
+            line = "GET /v1/sessions/busy/events?" + "&".join(f"{n}={v}" for n, v in query.items())
+            stack.enter_context(connect(relay, line, headers, narrow=True))
+        else:
+            body = b'{"Params": {"SessionId": "busy"}}'
+            sock = stack.enter_context(connect(relay, narrow=True))
+            sock.sendall(head("POST /LoadAgentSession", headers | {"content-length": len(body)}) + body)
+    wait_until(lambda: relay.metric("relay_open_streams") + relay.metric("relay_stream_ends_total") >= count)
+
+
+@pytest.mark.parametrize(
+    ("dialect", "frames"),
+    [
+        ("native", [chunk("x" * MIB)]),
+        ("native", [chunk("x" * 4000)] * 400),
+        ("dataworks", [chunk("x" * MIB)]),
+        ("dataworks", [result(1, stopReason="end_turn", _meta={"log": "x" * MIB})]),
+    ],
+    ids=["one frame", "many frames", "dataworks", "an ending that closes the streams"],
+)
+async def test_stalled_live_readers_share_one_large_append(capped, stack, dialect, frames):
+    append(capped, "busy", prompt("go"), headers=bearer())
+    stall(stack, capped, READERS, dialect)
+    async with open_stream(capped, "busy", bearer(), after="now") as healthy:
+        await healthy.until("live")
+        wait_until(lambda: capped.metric("relay_frames_out_total") == READERS)
+        append(capped, "busy", *frames, headers=bearer())
+        assert [(await healthy.until("frame")).json for _ in frames] == frames
+    wait_until(lambda: capped.metric("relay_frames_out_total") >= 2 * READERS + len(frames))
+    assert peak(capped) < 300 * MIB
+
+
+def test_stalled_readers_share_a_large_pending_request(capped, stack):
+    request = ask() | {"_meta": "x" * MIB}
+    append(capped, "busy", prompt("go"), request, headers=bearer())
+    stall(stack, capped, READERS, "native", after="now")
+    wait_until(lambda: capped.metric("relay_redis_call_seconds_count") > READERS)
+    events = capped.http.get("/v1/sessions/busy/events?after=now&until=now", headers=bearer()).text
+    assert json.loads(events.split("data: ")[1].split("\n")[0])["pending"] == [request]
+    assert peak(capped) < 300 * MIB
+
+
+def take_slowly(relay, session, rate):
+    """The session's history, at that many bytes a second. Returns how many of its bytes were an x."""
+    connection = http.client.HTTPConnection("127.0.0.1", relay.port, timeout=120)
+    with contextlib.closing(connection):
+        connection.request("GET", f"/v1/sessions/{session}/events?until=now", headers=bearer())
+        response, count = connection.getresponse(), 0
+        while data := response.read(128 * 1024):
+            count += data.count(b"x")
+            time.sleep(len(data) / rate)
+    return count
+
+
+def test_slow_readers_of_the_largest_frame_all_finish_on_one_fetch(capped):
+    size, client = 16 * MIB - 200, capped.redis.client
+    append(capped, "big", chunk("x" * size), chunk("after"), headers=bearer())
+    sent, used = client.info("stats")["total_net_output_bytes"], client.info("memory")["used_memory"]
+    client.config_set("maxmemory", used + 40 * MIB)
+    with ThreadPoolExecutor(20) as threads:
+        readers = [threads.submit(take_slowly, capped, "big", 2.5 * MIB) for _ in range(20)]
+        while not all(reader.done() for reader in readers):
+            append(capped, "other", chunk("a"), headers=bearer())
+            time.sleep(0.01)
+    assert all(reader.result() >= size for reader in readers)
+    assert client.info("stats")["total_net_output_bytes"] - sent < 2 * size
+
+
+@pytest.mark.parametrize("capped", [{"max_buffered_bytes": 10 * MIB}], indirect=True)
+def test_readers_wait_their_turn_for_memory_and_only_still_ones_are_cut(capped, stack):
+    size, names = 4 * MIB, [f"big-{number}" for number in range(12)]
+    for name in ["busy", *names]:
+        append(capped, name, chunk("x" * size), headers=bearer())
+    append(capped, "small", *[chunk("x")] * 5000, headers=bearer())
+    stall(stack, capped, 3, "native")
+    before = peak(capped)
+    with ThreadPoolExecutor(len(names)) as threads:
+        readers = [threads.submit(take_slowly, capped, name, 16 * MIB) for name in names]
+        assert take_slowly(capped, "small", 100 * MIB) >= 5000
+        assert not all(reader.done() for reader in readers)  # so small frames wait for nobody
+    assert all(reader.result() >= size for reader in readers)
+    assert capped.metric("relay_stream_ends_total", reason="stalled") == 3
+    assert peak(capped) - before < 8 * size

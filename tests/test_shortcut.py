@@ -43,6 +43,7 @@ async def play(redis, session, seed):
                 seen.append(error.code)
             state = redis.client.hgetall(keys.state)
             times = {name: int(state.pop(name, 0)) for name in (b"updated", b"deadline", b"cancel")}
+            state[b"writers"] = state.get(b"writers", b"").split()[1::2]
             lasts = times[b"deadline"] and round((times[b"deadline"] - times[b"updated"]) / 15_000)
             seen.append((sorted(state.items()), lasts))
         redis.client.spublish(keys.live, "over")
@@ -57,7 +58,9 @@ async def play(redis, session, seed):
 @pytest.mark.parametrize("seed", range(8))
 async def test_shortcut_stores_and_answers_as_the_full_script_does(redis, session, seed, monkeypatch):
     with_shortcut = await play(redis, session, seed)
-    source = scripts.SOURCES[writes._APPEND].replace("string.find(marks, '^u+$')", "false")
+    source = scripts.SOURCES[writes._APPEND].replace(
+        "local shortcut = not once_key", "local shortcut = false"
+    )
     sha = hashlib.sha1(source.encode()).hexdigest()
     assert sha != writes._APPEND
     monkeypatch.setitem(scripts.SOURCES, sha, source)

@@ -9,7 +9,7 @@ import click
 from relay.cli.logs import configure_logs
 from relay.cli.terminal import printable
 from relay.protocol.errors import RelayError
-from relay.settings import FIELDS, Settings, about, flag, variable
+from relay.settings import FIELDS, Settings, about, flag, kind_of, variable
 
 Command = Callable[..., None]
 
@@ -40,19 +40,16 @@ def with_settings(*wanted: str) -> Callable[[Command], Command]:
 
 
 def _option(name: str) -> Callable[[Command], Command]:
-    default, facts = FIELDS[name].default, about(name)
-    shown = f"; default: {default:.10g}" if type(default) in (int, float) else f"; default: {default}"
+    default, facts, kind = FIELDS[name].default, about(name), kind_of(name)
+    shown = f"; default: {default:.10g}" if kind in (int, float) else f"; default: {default}"
     text = f"{facts.help}  [{variable(name)}{shown if default and default is not True else ''}]"
     if isinstance(default, bool):
         spelling = f"{flag(name)}/--no-{flag(name)[2:]}" if default else flag(name)
         return click.option(spelling, name, is_flag=True, default=None, help=text)
-    kind = (
-        click.Choice(facts.choices) if facts.choices else str if isinstance(default, tuple) else type(default)
-    )
     return click.option(
         flag(name),
         name,
-        type=kind,
+        type=click.Choice(facts.choices) if facts.choices else str if kind is tuple else kind,
         multiple=isinstance(default, tuple),
         metavar=facts.unit or None,
         help=text,

@@ -89,7 +89,7 @@ def delete(settings: Settings, session: str) -> None:
 
 
 def _state(document: dict[str, Any]) -> str:
-    return "closed" if document["closed"] else "running" if document["running"] else "idle"
+    return next((state for state in ("closed", "overdue", "running") if document.get(state)), "idle")
 
 
 def _print_json(document: dict[str, Any]) -> None:
@@ -112,7 +112,7 @@ async def _newest(settings: Settings, prefix: str, limit: int) -> list[dict[str,
         while cursor is not None and (count := min(limit - len(found), _PAGE)):
             if isinstance(source, Store):
                 states, cursor = await listing.list_sessions(source, [prefix + "*"], count, cursor=cursor)
-                found += [listing.document(*pair) for pair in states.items()]
+                found += [operating.document(*pair) for pair in states.items()]
             else:
                 query = {"prefix": prefix, "limit": count, "cursor": cursor}
                 page = jsontext.loads(await source.call("GET", "v1/sessions", params=query))

@@ -17,6 +17,7 @@ from relay.client.events import End, Event, Frame, Gap, Invalid, Live, Reset
 from relay.client.http import Api, Token, session_path
 from relay.protocol import frames, jsontext, turns
 from relay.protocol.errors import RelayError, is_passing
+from relay.protocol.ledger import Ledger
 from relay.protocol.offsets import unspell
 
 logger = logging.getLogger("relay.follow")
@@ -55,8 +56,8 @@ class follow:
         self._query = {name: value for name, value in query.items() if value is not None}
         self._wait, self._idle_timeout, self._retry_for = wait, idle_timeout, retry_for
         self._cursor = ""
-        self._turn = 1
-        """As in protocol/turns.py. Until a `live` event tells, a turn counts as running."""
+        self._ledger = Ledger(1)
+        """Until a `live` event tells, a turn counts as running."""
         self._turn_is_over = False
         """Cut between a turn's ending and the `end` after it, a resume would wait for the next turn."""
         self._retry = 0.5
@@ -172,16 +173,17 @@ class follow:
         if message.event == "message":
             frame = Frame(int(unspell(message.id.encode())), message.data)
             if self._query["until"] == "turn":
-                mark = frames.parse(frame.data.encode(), frames.NO_LIMITS).mark
-                self._turn, mark = turns.fold(self._turn, mark, frame.offset)
-                self._turn_is_over = mark == turns.END
+                parsed = frames.parse(frame.data.encode(), frames.NO_LIMITS)
+                # An error may answer a request from before our cursor, so only the prompt's is sure.
+                is_sure = parsed.id in ("", self._ledger.prompt)
+                self._turn_is_over = self._ledger.fold(parsed, frame.offset) == turns.END and is_sure
             return frame
         if (kind := _NAMED.get(message.event)) is None:
             return None
         fields = jsontext.loads(message.data)
         event: Event = kind(**{field.name: fields[field.name] for field in dataclasses.fields(kind)})
         if isinstance(event, Live):
-            self._turn = int(event.running)
+            self._ledger.turn = int(event.running)
         return event
 
 

@@ -13,8 +13,7 @@ class Compactor:
 
     def __init__(self) -> None:
         self._before = self._after = b""
-        self._texts: list[bytes] = []
-        self._size = 0
+        self._text = bytearray()
         self._last: Entry | None = None
 
     def add(self, entries: Iterable[Entry]) -> list[Entry]:
@@ -32,15 +31,15 @@ class Compactor:
     def flush(self) -> list[Entry]:
         if (last := self._last) is None:
             return []
-        frame = b"".join([self._before, *self._texts, self._after])
-        self._texts, self._size, self._last = [], 0, None
+        frame = b"".join([self._before, self._text, self._after])
+        self._text, self._last = bytearray(), None
         return [Entry(last.position, frame, last.turn, last.mark)]
 
     def _extend(self, entry: Entry) -> bool:
         frame = entry.frame
         if (
             self._last is None
-            or self._size + len(frame) > MAX_TEXT_BYTES
+            or len(self._text) + len(frame) > MAX_TEXT_BYTES
             or not (frame.startswith(self._before) and frame.endswith(self._after))
             or not jsontext.is_string(frame[len(self._before) - 1 : 1 - len(self._after)])
         ):
@@ -49,9 +48,7 @@ class Compactor:
         return True
 
     def _take(self, entry: Entry) -> None:
-        text = entry.frame[len(self._before) : -len(self._after)]
-        self._texts.append(text)
-        self._size += len(text)
+        self._text += entry.frame[len(self._before) : -len(self._after)]
         self._last = entry
 
 

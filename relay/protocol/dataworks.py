@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Raw
 
 from relay.protocol import frames, jsontext, turns
-from relay.protocol.entries import Batch, Entry
+from relay.protocol.entries import Batch, Borrowed, Entry, Piece, piece
 from relay.protocol.offsets import Position, spell
 from relay.protocol.reading import End, Event, Frames, Gap, Live, Reset, Retry
 from relay.protocol.sse import HEARTBEAT
@@ -23,6 +23,8 @@ REAL_OFFSETS_FROM = 10**15  # the API's own example sends 10000 for "the start"
 _REQUEST_ID, _ID = b"\x01", b"\x02"
 _HEAD = b'id: %b\ndata: {"RequestId":"\x01","Timestamp":%d,"Jsonrpc":"2.0",'
 _CALL = _HEAD + b'"Id":\x02,"Method":%b,"Params":%b}\n\n'
+_CLOSING = b'data: {"RequestId":"\x01","Timestamp":%d,"Jsonrpc":"2.0","Id":\x02,'
+_CLOSES = ("idle", "turn", "closed")
 # Nearly every frame is an update with no `_meta`. This shortcut for them doubles the replay rate.
 _UPDATE = (
     b'id: %d\ndata: {"RequestId":"\x01","Timestamp":%d,"Jsonrpc":"2.0","Id":\x02,'
@@ -38,79 +40,91 @@ def error(code: int, message: str, offset: Position | None = None) -> dict[str, 
 class DataWorks:
     name = "dataworks"
 
-    def __init__(self, request_id: str, call_id: str, after: Position, now_ms: int) -> None:
+    def __init__(self, request_id: str, call_id: str, now_ms: int) -> None:
         self.finished = False
         self._request_id = request_id.encode()
         self._call_id = jsontext.to_ascii(jsontext.dumps(call_id))
-        self._position = after
         self._now_ms = now_ms
-        self._started = self._truncated = False
-        self._ending = b""
+        self._truncated = False
+        """Whether the next frame must say that the start of the session is gone."""
+        self._ending = Frames([])
 
     def opening(self) -> bytes:
         return HEARTBEAT
 
-    def shared(self, batch: Batch) -> bytes:
-        if self._truncated:
-            return self.encode([Frames(batch.entries)])
-        self._position, self._started = batch.last, True
-        return self._fill(batch.encoded(_entries))
+    def address(self, part: bytes) -> bytes:
+        return part.replace(_REQUEST_ID, self._request_id).replace(_ID, self._call_id)
+
+    def shortcut(self, batch: Batch) -> bytes | None:
+        return None if self._truncated else self.address(batch.encoded(_entries))
 
     def failure(self, failure: dict[str, Any]) -> bytes:
         self.finished = True
-        return self._fill(self._closing(b"", b'"Error":' + jsontext.dumps(failure)))
+        return _CLOSING % self._now_ms + b'"Error":%b}\n\n' % jsontext.to_ascii(jsontext.dumps(failure))
 
-    def encode(self, events: Sequence[Event]) -> bytes:
-        closes = bool(events) and events[-1] in (End("idle"), End("turn"), End("closed"))
+    def encode(self, events: Sequence[Event]) -> list[Piece]:
+        closes = bool(events) and isinstance(events[-1], End) and events[-1].reason in _CLOSES
         last = max((index for index, event in enumerate(events) if isinstance(event, Frames)), default=-1)
-        out = []
+        out: list[Piece] = []
         for index, event in enumerate(events):
-            if isinstance(event, Frames):
-                out.append(self._frames(event.entries, closes and index == last))
-            else:
-                out.append(self._notice(event))
+            out += (
+                self._frames(event, closes and index == last)
+                if isinstance(event, Frames)
+                else self._notice(event)
+            )
             if self.finished:
                 break
-        return b"".join(out)
+        return out
 
-    def _frames(self, entries: Sequence[Entry], closes: bool) -> bytes:
-        self._position, self._started = entries[-1].position, True
-        self._ending = next((e.frame for e in reversed(entries) if e.mark == turns.END), self._ending)
-        if closes and entries[-1].mark == turns.END and not _split(entries[-1].frame).method:
+    def _frames(self, event: Frames, closes: bool) -> list[Piece]:
+        entries, out = event.entries, list[Piece]()
+        if ending := next((entry for entry in reversed(entries) if entry.mark == turns.END), None):
+            self._ending = Frames([ending], event.batch)
+        if closes and entries[-1] is ending and not _split(entries[-1].frame).method:
             entries = entries[:-1]  # it is sent as the closing frame
-        marked = b""
         while self._truncated and entries:
-            marked += _entry(entries[0], {"truncated": True})
-            self._truncated, entries = not marked, entries[1:]
-        return self._fill(jsontext.to_ascii(marked) + _entries(entries))
+            out.append(first := piece(_first_entry, entries[:1], event.batch))
+            self._truncated, entries = not (first.data if isinstance(first, Borrowed) else first), entries[1:]
+        return [*out, piece(_entries, entries, event.batch)]
 
-    def _notice(self, event: Event) -> bytes:
+    def _notice(self, event: Event) -> list[Piece]:
         match event:
-            case Live(position, session):
-                self._position, self._ending = position, session.ending
-            case Gap(0, through) if not self._started:
-                self._position, self._truncated = through, True
+            case Live(_, session):
+                self._ending = Frames([Entry(0, session.ending, 0, turns.END)], session.shared)
+            case Gap(0):
+                self._truncated = True
             case Gap(_, through):
-                return self.failure(error(410, "frames are gone; go on from data.offset", through))
+                return [self.failure(error(410, "frames are gone; go on from data.offset", through))]
             case Reset():
-                return self.failure(error(409, "the offset is not in this session; load it again", 0))
-            case End("idle" | "turn" | "closed"):
-                head = b"id: %b\n" % spell(self._position) if self._position else b""
-                meta = {"truncated": True} if self._truncated else {}
-                return self._fill(self._closing(head, _outcome(self._ending, meta)))
+                return [self.failure(error(409, "the offset is not in this session; load it again", 0))]
+            case End(reason, position) if reason in _CLOSES:
+                return self._close(position)
             case End("deleted" | "expired" | "not_found"):
-                return self.failure(NOT_FOUND)
-            case End(reason) | Retry(_, reason):
-                return self.failure(error(503, f"stopped early: {reason}", self._position))
-        return b""
+                return [self.failure(NOT_FOUND)]
+            case End(reason, position) | Retry(reason=_, detail=reason, position=position):
+                # A reader that has yet to hear of the missing start must meet it again.
+                return [
+                    self.failure(error(503, f"stopped early: {reason}", 0 if self._truncated else position))
+                ]
+        return []
 
-    def _closing(self, head: bytes, outcome: bytes) -> bytes:
-        at = int(self._position) // 1000 if head else self._now_ms
-        data = b'data: {"RequestId":"\x01","Timestamp":%d,"Jsonrpc":"2.0","Id":\x02,%b}\n\n' % (at, outcome)
-        return head + jsontext.to_ascii(data)
+    def _close(self, position: Position) -> list[Piece]:
+        head = b"id: %b\n" % spell(position) if position else b""
+        encode = _first_outcome if self._truncated else _last_outcome
+        outcome = piece(encode, self._ending.entries, self._ending.batch)
+        return [head + _CLOSING % (int(position) // 1000 or self._now_ms), outcome, b"}\n\n"]
 
-    def _fill(self, template: bytes) -> bytes:
-        return template.replace(_REQUEST_ID, self._request_id).replace(_ID, self._call_id)
+
+def _first_entry(entries: Sequence[Entry]) -> bytes:
+    return jsontext.to_ascii(_entry(entries[0], {"truncated": True}))
+
+
+def _first_outcome(endings: Sequence[Entry]) -> bytes:
+    return jsontext.to_ascii(_outcome(endings[0].frame if endings else b"", {"truncated": True}))
+
+
+def _last_outcome(endings: Sequence[Entry]) -> bytes:
+    return jsontext.to_ascii(_outcome(endings[0].frame if endings else b"", {}))
 
 
 def _split(frame: bytes) -> frames.Message:

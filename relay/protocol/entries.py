@@ -1,12 +1,14 @@
 """What a read of the log gives."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple, Protocol
 
 import msgspec
 
 from relay.protocol import turns
 from relay.protocol.offsets import Position
+
+_OBJECT_BYTES = 150
 
 
 class Entry(msgspec.Struct, gc=False):
@@ -40,6 +42,8 @@ class Session(msgspec.Struct):
     pending: list[bytes] = []
     ending: bytes = b""
     """The frame that ended the last finished turn."""
+    shared: "Batch | None" = None
+    """Holds `pending` and `ending` for all their readers, if they are large."""
 
 
 class Extent(msgspec.Struct, frozen=True, gc=False):
@@ -57,18 +61,30 @@ class Page(msgspec.Struct):
     after: Position
     session: Session
     extent: Extent
-    entries: list[Entry]
+    entries: Sequence[Entry]
+    shared: "Batch | None" = None
+    """Holds the entries for all their readers, if they are large."""
+
+
+Encoder = Callable[[Sequence[Entry]], bytes]
+
+
+class Share(Protocol):
+    """A part of the memory for readers."""
+
+    def resize(self, size: int) -> None: ...
 
 
 class Batch:
-    """Entries that directly follow `prev`, shared by a feed's readers and encoded once for each dialect."""
+    """Entries that directly follow `prev`, shared by their readers and encoded once for each dialect."""
 
-    __slots__ = ("_encoded", "entries", "last", "plain", "prev", "size")
+    __slots__ = ("__weakref__", "_encoded", "entries", "last", "plain", "prev", "share", "size")
 
     def __init__(self, prev: Position, entries: Sequence[Entry]) -> None:
         self.prev = prev
         self.entries = entries
         self.last = entries[-1].position if entries else prev
+        self.share: Share | None = None
         self.size = 0
         self.plain = bool(entries)
         """Whether it holds only frames, none of which could stop a stream."""
@@ -76,9 +92,39 @@ class Batch:
             self.size += len(entry.frame)
             if entry.mark in (turns.END, turns.HOLE, turns.INVALID):
                 self.plain = False
-        self._encoded: dict[Any, bytes] = {}
+        self._encoded: dict[object, bytes] = {}
 
-    def encoded(self, encode: Callable[[Sequence[Entry]], bytes]) -> bytes:
-        if (data := self._encoded.get(encode)) is None:
-            data = self._encoded[encode] = encode(self.entries)
+    @property
+    def weight(self) -> int:
+        """The memory that it takes once it is encoded."""
+        encoded = sum(map(len, self._encoded.values()))
+        return self.size + max(self.size, encoded) + _OBJECT_BYTES * (len(self.entries) + 2)
+
+    def count_in(self, share: Share) -> None:
+        self.share = share
+        share.resize(self.weight)
+
+    def encoded(self, encode: Encoder, part: Sequence[Entry] = ()) -> bytes:
+        """All of it, or a run of its entries."""
+        key = (encode, part[0].position, len(part)) if 0 < len(part) < len(self.entries) else encode
+        if (data := self._encoded.get(key)) is None:
+            data = self._encoded[key] = encode(part or self.entries)
+            if self.share:
+                self.share.resize(self.weight)
         return data
+
+
+class Borrowed(NamedTuple):
+    """Bytes that a batch holds for all its readers. This keeps the batch alive, and so counted."""
+
+    data: bytes
+    batch: Batch
+
+
+Piece = bytes | Borrowed
+"""A part of a stream's output."""
+
+
+def piece(encode: Encoder, entries: Sequence[Entry], batch: Batch | None) -> Piece:
+    """Entries encoded, and only once if they are of a batch."""
+    return Borrowed(batch.encoded(encode, entries), batch) if batch and entries else encode(entries)

@@ -24,6 +24,7 @@ STATUS = {
     "rate_limited": 429,
     "headers_too_large": 431,
     "internal": 500,
+    "redis_denied": 500,
     "not_stored": 503,
     "overloaded": 503,
     "unavailable": 503,

@@ -24,6 +24,8 @@ _CLIENT_METHODS = frozenset({
     "providers/set", "providers/disable",
 })
 # fmt: on
+# Members that only a result from the client has.
+_ANSWERS = frozenset({"outcome", "action", "content", "terminalId", "output", "exitCode", "signal"})
 _ERROR_REASONS = ("worker_lost", "no_worker", "turn_timeout", "permission_timeout")
 ENDINGS = (*STOP_REASONS, "other", *_ERROR_REASONS, "error")
 _INTERNAL_ERROR = -32603
@@ -34,7 +36,9 @@ class Frame(msgspec.Struct, gc=False):
     data: bytes
     mark: turns.Mark
     key: str = ""
-    """The JSON id of a prompt, ask or answer. For an ending, its reason, one of ENDINGS."""
+    """The JSON id of a request or a response. For an ending, its reason, one of ENDINGS."""
+    id: str = ""
+    """The JSON id of a response that either side could have sent. The open requests decide its mark."""
 
 
 class Limits(msgspec.Struct, frozen=True):
@@ -81,7 +85,7 @@ def parse(text: bytes, limits: Limits) -> Frame:
         line = jsontext.one_line(jsontext.mask(text))
         if jsontext.deeper_than(line, limits.depth):
             raise RecursionError
-        mark, key = _classify(split(line))
+        frame = _classify(split(line))
     except UnicodeDecodeError as error:
         raise _invalid(f"not UTF-8 (byte {error.start})") from None
     except RecursionError:
@@ -90,14 +94,15 @@ def parse(text: bytes, limits: Limits) -> Frame:
         raise _invalid("not JSON-RPC: a frame is a JSON object") from None
     except msgspec.DecodeError as error:
         raise _invalid(f"not JSON: {str(error).removeprefix('JSON is malformed: ')}") from None
-    return Frame(jsontext.unmask(line), mark, key)
+    frame.data = jsontext.unmask(line)
+    return frame
 
 
 def _invalid(cause: str) -> RelayError:
     return RelayError("invalid_frame", cause)
 
 
-def _classify(message: Message) -> tuple[turns.Mark, str]:
+def _classify(message: Message) -> Frame:
     if bytes(message.jsonrpc) != b'"2.0"':
         raise _invalid('not JSON-RPC: "jsonrpc" must be "2.0"')
     if not message.method:
@@ -108,37 +113,50 @@ def _classify(message: Message) -> tuple[turns.Mark, str]:
     if method == "session/update":
         return _classify_update(message.params)
     if method == "session/prompt":
-        return turns.PROMPT, _key(message.id)
+        return Frame(b"", turns.PROMPT, _key(message.id))
     if method == "session/cancel":
-        return turns.CANCEL, ""
+        return Frame(b"", turns.CANCEL)
     if method in _CLIENT_METHODS:
-        return turns.CLIENT, ""
-    return (turns.ASK, _key(message.id)) if message.id else (turns.OTHER, "")
+        return Frame(b"", turns.CLIENT, _key_to_match(message.id))
+    return Frame(b"", turns.ASK, _key(message.id)) if message.id else Frame(b"", turns.OTHER)
 
 
-def _classify_update(params: Raw) -> tuple[turns.Mark, str]:
+def _classify_update(params: Raw) -> Frame:
     try:
         update = _update_params(params).update
     except (msgspec.DecodeError, UnicodeDecodeError):
-        return turns.OTHER, ""
+        return Frame(b"", turns.OTHER)
     if update.session_update in _CONTENT:
-        return turns.CONTENT, ""
+        return Frame(b"", turns.CONTENT)
     state = jsontext.string(update.state) if update.session_update == "state_update" else None
     if state == "idle":
-        return turns.END, _stop_reason(update.stop_reason or b'"end_turn"')
-    return (turns.RUNNING if state == "running" else turns.OTHER), ""
+        return Frame(b"", turns.END, _stop_reason(update.stop_reason or b'"end_turn"'))
+    return Frame(b"", turns.RUNNING if state == "running" else turns.OTHER)
 
 
-def _classify_response(message: Message) -> tuple[turns.Mark, str]:
+def _classify_response(message: Message) -> Frame:
     if not message.id or not (message.result or message.error):
         raise _invalid('not JSON-RPC: a frame has a "method", or an "id" with a "result" or an "error"')
     if is_error(message):
         data = jsontext.members(message.error).get("data", b"")
         reason = jsontext.string(jsontext.members(data).get("reason"))
-        return turns.END, reason if reason in _ERROR_REASONS else "error"
-    if stop_reason := jsontext.members(message.result).get("stopReason"):
-        return turns.END, _stop_reason(stop_reason)
-    return turns.ANSWER, _key(message.id)
+        return Frame(
+            b"", turns.END, reason if reason in _ERROR_REASONS else "error", _key_to_match(message.id)
+        )
+    result = jsontext.members(message.result)
+    if stop_reason := result.get("stopReason"):
+        return Frame(b"", turns.END, _stop_reason(stop_reason))
+    key = _key(message.id)
+    if not _ANSWERS.isdisjoint(result):
+        return Frame(b"", turns.ANSWER, key)
+    if "messageId" in result:  # a v2 agent has accepted a prompt
+        return Frame(b"", turns.OTHER, key)
+    return Frame(b"", turns.ANSWER, key, key)
+
+
+def _key_to_match(request_id: Raw) -> str:
+    """Nothing for an id that no response could be matched by."""
+    return "" if len(request_id) > MAX_ID_BYTES or bytes(request_id) == b"null" else _key(request_id)
 
 
 def is_error(message: Message) -> bool:

@@ -4,9 +4,10 @@ The rules:
 - History is what the log held at the first page. Its end is the horizon, and `Live` marks it.
 - Only a page, which is one atomic read, can bring a `Gap` or a `Reset` for the cursor.
 - A batch from a feed counts only if it joins on to the position. Otherwise the reader needs a page.
+- The position is here alone. It moves with the events that are returned, and the caller writes all of those.
 """
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from operator import attrgetter
 from typing import Literal
@@ -14,8 +15,8 @@ from typing import Literal
 import msgspec
 
 from relay.protocol import cursors, turns
-from relay.protocol.compaction import Compactor
-from relay.protocol.entries import Batch, Entry, Page, Session
+from relay.protocol.compaction import MAX_TEXT_BYTES, Compactor
+from relay.protocol.entries import Batch, Entry, Extent, Page, Session
 from relay.protocol.offsets import Position
 
 Until = Literal["now", "idle", "turn", "closed"]
@@ -25,6 +26,8 @@ _position = attrgetter("position")
 
 class Frames(msgspec.Struct):
     entries: Sequence[Entry]
+    batch: Batch | None = None
+    """The batch that they are of, if other readers have it too."""
 
 
 class Live(msgspec.Struct):
@@ -48,6 +51,8 @@ class Invalid(msgspec.Struct):
 
 class End(msgspec.Struct):
     reason: str
+    position: Position = 0
+    """Where the events before it have brought the reader."""
 
 
 class Retry(msgspec.Struct):
@@ -55,28 +60,43 @@ class Retry(msgspec.Struct):
 
     reason: str
     detail: str
+    position: Position = 0
 
 
 Event = Frames | Live | Gap | Reset | Invalid | End | Retry
 
 
+class OneTurn(msgspec.Struct, frozen=True):
+    """All that a prompt's stream may show: its turn, which follows the position `after`."""
+
+    id: int
+    after: Position
+
+
 class Reading:
-    __slots__ = ("_compactor", "_skipped", "_trusted_from", "before", "ended", "horizon", "live", "position",
-                 "stale", "until")  # fmt: skip
+    __slots__ = ("_compactor", "_only", "_skipped", "_trusted_from", "before", "ended", "horizon", "live",
+                 "position", "stale", "until")  # fmt: skip
 
     def __init__(
-        self, after: Position | None, until: Until, *, compact: bool = False, trusted_from: int = 0
+        self,
+        after: Position | None,
+        until: Until,
+        *,
+        before: Position | None = None,
+        only: OneTurn | None = None,
+        compact: bool = False,
+        trusted_from: int = 0,
     ) -> None:
         """`after` None is the tail. A cursor below `trusted_from` that is no entry means the start."""
-        self.position = after
+        self.position = max(after or 0, only.after) if only else after
         self.until = until
-        self.before: Position | None = None
-        """If set, the last position to send."""
+        self.before = before
         self.horizon: Session | None = None
         self.live = False
         self.ended = False
         self.stale = True
         """Whether the log may hold more than the feed will offer."""
+        self._only = only
         self._compactor = Compactor() if compact else None
         self._trusted_from = trusted_from
         self._skipped = False
@@ -89,23 +109,20 @@ class Reading:
         verdict = cursors.check(page.after, page.extent)
         trusted, self._trusted_from = page.after >= self._trusted_from, 0
         if verdict == "reset" or (verdict == "gap" and page.after and not trusted):
-            self._flush()
-            self.position, self.horizon, self.live = 0, None, False
-            return [Reset()] if trusted else []
+            return self._start_again(tell=trusted)
         if self.horizon is None:
             self.horizon = session
         elif not self.live and session.tail < self.horizon.tail:
             self.horizon = None  # a failover took the end of history
             return []
         if verdict == "gap":
-            events += [*self._flush(), Gap(page.after, page.extent.removed)]
-            self.position, self._skipped = page.extent.removed, True
-        events += self._advance(page.entries)
+            events += self._gap(page.after, page.extent)
+        events += self._advance(page.entries, page.shared)
         if self.position >= session.tail and not self.ended:
             self.stale = False
             # Entries decide when a stream stops, unless the one that would have is gone.
             idle = self.until == "idle" or (self.until == "turn" and self._skipped)
-            if idle and session.turn <= 0 and not session.bare:
+            if self._is_past(session) or (idle and session.turn <= 0 and not session.bare):
                 events.append(self._end(self.until))
             elif session.closed:
                 events.append(self._end("closed"))
@@ -120,7 +137,7 @@ class Reading:
         known = bisect_right(batch.entries, position, key=_position)
         if position == (batch.entries[known - 1].position if known else batch.prev):
             self.stale = self.stale and not batch.entries
-            return self._send(batch.entries[known:])
+            return self._send(batch.entries[known:], batch)
         if not batch.entries or batch.last > position:
             self.stale = True
         return []
@@ -128,50 +145,77 @@ class Reading:
     def stop(self, event: End | Retry) -> list[Event]:
         """Stop for a reason outside the log."""
         self.ended = True
-        return [*self._flush(), event]
+        return [*self._flush(), msgspec.structs.replace(event, position=self.position or 0)]
 
-    def _advance(self, entries: Sequence[Entry]) -> list[Event]:
+    def _start_again(self, *, tell: bool) -> list[Event]:
+        self._flush()
+        start = self._only.after if self._only else 0
+        is_lost = self._only is not None and self.position == start
+        self.position, self.horizon, self.live = start, None, False
+        return [*([Reset()] if tell else []), *([self._end(self.until)] if is_lost else [])]
+
+    def _gap(self, after: Position, extent: Extent) -> list[Event]:
+        self.position, self._skipped = extent.removed, True
+        through = extent.removed if self.before is None else min(extent.removed, self.before - 1)
+        # A range that ends before the session began has lost nothing.
+        has_lost = after < through and (through == extent.removed or through >= extent.first)
+        return [*self._flush(), *([Gap(after, through)] if has_lost else [])]
+
+    def _is_past(self, session: Session) -> bool:
+        """Whether the one turn to show is not the one that runs."""
+        return self._only is not None and session.turn != self._only.id
+
+    def _advance(self, entries: Sequence[Entry], batch: Batch | None) -> list[Event]:
         if self.live:
-            return self._send(entries)
-        assert self.horizon is not None
-        edge = self.horizon.tail if self.before is None else min(self.before, self.horizon.tail)
-        count = bisect_right(entries, edge, key=_position)
-        events = self._send(entries[:count])
+            return self._send(entries, batch)
+        horizon = self.horizon
+        assert horizon is not None
+        count = bisect_right(entries, horizon.tail, key=_position)
+        if self.before is not None:
+            count = min(count, bisect_left(entries, self.before, key=_position))
+        events = self._send(entries[:count], batch)
         assert self.position is not None
+        edge = horizon.tail if self.before is None else min(self.before - 1, horizon.tail)
         if self.ended or (self.position < edge and count == len(entries)):
             return events
         events += self._flush()
         if self.before is not None:
             return [*events, self._end("now")]
-        self.live = True
-        events.append(Live(self.position, self.horizon))
-        if self.until == "now" or (self.until == "idle" and self.horizon.turn <= 0):
+        if self._only and abs(horizon.turn) != self._only.id:  # `Live` would tell of another turn
             return [*events, self._end(self.until)]
-        return events + self._send(entries[count:])
+        self.live = True
+        self.horizon = Session(horizon.tail, horizon.turn, horizon.bare)  # its frames may be large
+        events.append(Live(self.position, horizon))
+        if self.until == "now" or (self.until == "idle" and horizon.turn <= 0):
+            return [*events, self._end(self.until)]
+        return events + self._send(entries[count:], batch)
 
-    def _send(self, entries: Sequence[Entry]) -> list[Event]:
+    def _send(self, entries: Sequence[Entry], batch: Batch | None) -> list[Event]:
+        if (only := self._only) and entries and not _is_of(only.id, entries[0]):
+            return [self._end(self.until)]
         events: list[Event] = []
-        stops = self.until == "turn" or (self.until == "idle" and self.live)
+        stops = only or self.until == "turn" or (self.until == "idle" and self.live)
         notable = (turns.HOLE, turns.INVALID, turns.END) if stops else (turns.HOLE, turns.INVALID)
         start = 0
         for index in [index for index, entry in enumerate(entries) if entry.mark in notable]:
             entry = entries[index]
             if entry.mark == turns.END:
-                return [*events, *self._frames(entries[start : index + 1]), self._end(self.until)]
-            events += [*self._frames(entries[start:index]), *self._flush()]
+                return [*events, *self._frames(entries[start : index + 1], batch), self._end(self.until)]
+            events += [*self._frames(entries[start:index], batch), *self._flush()]
             if entry.mark == turns.HOLE:
                 events.append(Gap(self.position or 0, entry.position))
             else:
                 events.append(Invalid(entry.position, entry.frame.decode()))
             self.position, start = entry.position, index + 1
-        return events + self._frames(entries[start:])
+        return events + self._frames(entries[start:], batch)
 
-    def _frames(self, entries: Sequence[Entry]) -> list[Event]:
-        if entries:
-            self.position = entries[-1].position
-        if self._compactor and not self.live:
-            entries = self._compactor.add(entries)
-        return [Frames(entries)] if entries else []
+    def _frames(self, entries: Sequence[Entry], batch: Batch | None) -> list[Event]:
+        if not entries:
+            return []
+        self.position = entries[-1].position
+        if self._compactor is None or self.live or (batch and batch.size > MAX_TEXT_BYTES):
+            return [*self._flush(), Frames(entries, batch)]
+        return [Frames(joined)] if (joined := self._compactor.add(entries)) else []
 
     def _flush(self) -> list[Event]:
         held = self._compactor.flush() if self._compactor else []
@@ -179,4 +223,8 @@ class Reading:
 
     def _end(self, reason: str) -> End:
         self.ended = True
-        return End(reason)
+        return End(reason, self.position or 0)
+
+
+def _is_of(turn: int, entry: Entry) -> bool:
+    return entry.turn == (-turn if entry.mark == turns.END else turn)

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import msgspec
 
-from relay.protocol.entries import Batch, Entry
+from relay.protocol.entries import Batch, Borrowed, Entry, Piece, Session, piece
 from relay.protocol.offsets import MAX_OFFSET, Position, spell
 from relay.protocol.reading import End, Event, Frames, Gap, Invalid, Live, Reset, Retry
 
@@ -14,7 +14,7 @@ HEARTBEAT = b": heartbeat\n\n"
 
 
 class Dialect(Protocol):
-    """An encoder on top of the one read path."""
+    """Turns events into bytes. It holds no position: an event that needs one has it."""
 
     name: str
     finished: bool
@@ -22,10 +22,14 @@ class Dialect(Protocol):
 
     def opening(self) -> bytes: ...
 
-    def encode(self, events: Sequence[Event]) -> bytes: ...
+    def encode(self, events: Sequence[Event]) -> list[Piece]:
+        """All of it will be written, each part after `address`."""
 
-    def shared(self, batch: Batch) -> bytes:
-        """A plain batch, from bytes that all its readers share."""
+    def address(self, part: bytes) -> bytes:
+        """Put what is this reader's own into any part of a piece, which other readers may share."""
+
+    def shortcut(self, batch: Batch) -> bytes | None:
+        """A plain batch, ready to write, if that takes no state. It may be left unwritten."""
 
 
 class Native:
@@ -37,10 +41,13 @@ class Native:
         # Jittered, so that the readers of a dead replica do not all come back at once.
         return b"retry: %d\n\n" % random.randint(250, 1000)
 
-    def encode(self, events: Sequence[Event]) -> bytes:
-        return b"".join([_event(event) for event in events])
+    def encode(self, events: Sequence[Event]) -> list[Piece]:
+        return [each for event in events for each in _event(event)]
 
-    def shared(self, batch: Batch) -> bytes:
+    def address(self, part: bytes) -> bytes:
+        return part
+
+    def shortcut(self, batch: Batch) -> bytes:
         return batch.encoded(_frames)
 
 
@@ -55,25 +62,38 @@ def _frames(entries: Sequence[Entry]) -> bytes:
     )
 
 
-def _event(event: Event) -> bytes:
+def _event(event: Event) -> list[Piece]:
     match event:
-        case Frames(entries):
-            return _frames(entries)
+        case Frames(entries, batch):
+            return [piece(_frames, entries, batch)]
         case Live(position, session):
-            pending = [msgspec.Raw(frame) for frame in session.pending]
-            return _named("live", position, offset=int(position), running=session.turn > 0, pending=pending)
+            return _live(position, session)
         case Gap(after, through):
-            return _named("gap", through, after=int(after), through=int(through))
+            return [_named("gap", through, after=int(after), through=int(through))]
         case Reset():
-            return _named("reset", 0)
+            return [_named("reset", 0)]
         case Invalid(position, reason):
-            return _named("invalid", position, offset=int(position), reason=reason)
+            return [_named("invalid", position, offset=int(position), reason=reason)]
         case End(reason):
-            return _named("end", None, reason=reason)
-        case Retry(reason, detail):
-            # Another replica is ready for a drained reader at once, but a limit needs time to clear.
-            delay = random.randint(50, 500) if reason == "draining" else random.randint(2000, 6000)
-            return b": %b\nretry: %d\n\n" % (detail.encode(), delay)
+            return [_named("end", None, reason=reason)]
+        case Retry():
+            return [retry(event)]
+
+
+def retry(event: Retry) -> bytes:
+    # Another replica is ready for a drained reader at once, but a limit needs time to clear.
+    delay = random.randint(50, 500) if event.reason == "draining" else random.randint(2000, 6000)
+    return b": %b\nretry: %d\n\n" % (event.detail.encode(), delay)
+
+
+def _live(position: Position, session: Session) -> list[Piece]:
+    """The pending requests are not copied into it, since they may be large."""
+    empty = _named("live", position, offset=int(position), running=session.turn > 0, pending=[])
+    head, bracket, tail = empty.rpartition(b"]")
+    asks: list[Piece] = []
+    for frame in session.pending:
+        asks += [b",", Borrowed(frame, session.shared) if session.shared else frame]
+    return [head, *asks[1:], bracket + tail]
 
 
 def _named(name: str, position: Position | None, **fields: Any) -> bytes:

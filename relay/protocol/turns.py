@@ -1,7 +1,7 @@
 """What a frame means for its session's turn.
 
-Python gives each frame a mark; the append script folds the marks and never parses JSON. `fold` states
-the same rule for bare sessions, whose turn state is read off their frames.
+Python gives each frame a mark; the append script folds the marks and never parses JSON. `Ledger` has
+the same rules for bare sessions, whose turn state is read off their frames.
 
 A turn is kept as one number: its id (the offset of its first entry) while it runs, minus that id once
 it has ended, and 0 before the first. So every entry leads to the last turn's start without a scan.
@@ -25,11 +25,7 @@ INVALID: Final = b"x"  # a bare entry that is no frame; never stored
 
 FROM_CLIENT: Final = (PROMPT, ANSWER, CANCEL, CLIENT)
 
-
-def fold(turn: int, mark: Mark, offset: int, *, announced: bool = False) -> tuple[int, Mark]:
-    """The turn after a frame, and the mark of its entry."""
-    if mark == END:
-        return (-turn, END) if turn > 0 else (turn, OTHER)
-    if turn <= 0 and (mark in (PROMPT, RUNNING) or (mark == CONTENT and not announced)):
-        return offset, mark
-    return turn, mark
+MAX_PENDING = 1000
+"""Of the agent's requests. One more is refused."""
+MAX_CALLS = 64
+"""Of the client's unanswered requests. Past it, the oldest is forgotten."""

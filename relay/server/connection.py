@@ -17,6 +17,7 @@ EXTENSION = "relay.connection"
 # Each takes far more memory than the bytes that ask for it.
 _MAX_HEADERS = 200
 _MAX_PIPELINED = 32
+_UNSENT_BYTES = 8 * 1024
 
 
 class _OnePacket:
@@ -41,6 +42,8 @@ class Connection(HttpToolsProtocol):
 
     settings: Settings
     metrics: Metrics
+    most: int
+    """Connections. The other files are kept for Redis."""
 
     on_lost: Callable[[], None] | None = None
     _running: RequestResponseCycle | None = None
@@ -66,6 +69,10 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
+        transport.set_write_buffer_limits(_UNSENT_BYTES)
+        if len(self.connections) > self.most:
+            detail = f"this replica has {self.most} connections, all that its limit on open files allows"
+            return self._refuse(RelayError("overloaded", detail))
         self._expect_head()
 
     def connection_lost(self, exc: Exception | None) -> None:

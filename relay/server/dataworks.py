@@ -12,7 +12,6 @@ from relay.protocol import dataworks, dataworks_requests, jsontext
 from relay.protocol.dataworks import DataWorks
 from relay.protocol.errors import RelayError, status
 from relay.protocol.names import check_name
-from relay.protocol.offsets import Position
 from relay.protocol.reading import Reading
 from relay.server import parameters
 from relay.server.calls import Call
@@ -59,7 +58,7 @@ async def load(call: Call) -> ASGIApp:
 
 def stream(call: Call, reading: Reading) -> Reader:
     heartbeat = min(call.replica.settings.heartbeat, HEARTBEAT_SECONDS)
-    return Reader(call, reading, _dialect(call, reading.position or 0), heartbeat=heartbeat)
+    return Reader(call, reading, _dialect(call), heartbeat=heartbeat)
 
 
 def failure(error: RelayError) -> dict[str, Any]:
@@ -78,8 +77,9 @@ def http_error(call: Call, error: RelayError) -> Response | None:
 
 
 def refuse_stream(call: Call, error: RelayError) -> ASGIApp:
+    dialect = _dialect(call)
     return http_error(call, error) or Response(
-        _dialect(call, 0).failure(failure(error)),
+        dialect.address(dialect.failure(failure(error))),
         headers={"Cache-Control": "no-store"},
         media_type="text/event-stream",
     )
@@ -93,5 +93,5 @@ async def unknown_action(call: Call) -> Response:
     )
 
 
-def _dialect(call: Call, after: Position) -> DataWorks:
-    return DataWorks(call.request_id, call.rpc_id, after, int(time.time() * 1000))
+def _dialect(call: Call) -> DataWorks:
+    return DataWorks(call.request_id, call.rpc_id, int(time.time() * 1000))

@@ -8,7 +8,7 @@ from starlette.types import ASGIApp
 
 from relay.protocol import dataworks_talk, names
 from relay.protocol.errors import RelayError, status
-from relay.protocol.reading import Reading
+from relay.protocol.reading import OneTurn, Reading
 from relay.server import dataworks, parameters, talk
 from relay.server.calls import Call
 from relay.server.problems import json_response
@@ -31,7 +31,7 @@ async def prompt(call: Call) -> ASGIApp:
     talk.require_stream(call)
     # A retry may have a new `Id`, so only the prompt has to match.
     ack = await talk.prompt(call, content, parameters.once(call, b"prompt", bytes(content)), meta)
-    return dataworks.stream(call, Reading(ack.after, "turn"))
+    return dataworks.stream(call, Reading(0, "turn", only=OneTurn(ack.turn or 0, ack.after)))
 
 
 async def cancel(call: Call) -> Response:

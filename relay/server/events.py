@@ -8,7 +8,7 @@ from starlette.types import ASGIApp
 
 from relay.protocol.errors import RelayError, is_passing
 from relay.protocol.reading import Reading, Retry, Until
-from relay.protocol.sse import Native
+from relay.protocol.sse import Native, retry
 from relay.server import calls, parameters
 from relay.server.calls import Call
 from relay.server.reader import Reader
@@ -33,12 +33,11 @@ async def events(call: Call) -> ASGIApp:
     return Reader(
         call,
         # The header wins, since a browser reconnects with the URL that it started with.
-        Reading(after if resumed is None else resumed, until, compact=compact),
+        Reading(after if resumed is None else resumed, until, before=before, compact=compact),
         NATIVE,
         heartbeat=call.replica.settings.heartbeat,
         wait=parameters.seconds(call, "wait", MAX_WAIT_SECONDS),
         last=last if resumed is None else None,
-        before=before,
         resumed=resumed is not None,
         # A stream that can go live is never compressed: every reader would need its own bytes.
         gzip=history_only and bool(_GZIP.search(call.headers.get(b"accept-encoding", b""))),
@@ -49,5 +48,5 @@ def refuse(call: Call, error: RelayError) -> ASGIApp:
     """EventSource takes any status but 200 as final, so a passing trouble must not get one."""
     if not is_passing(error):
         return calls.refuse(call, error)
-    body = NATIVE.encode([Retry(error.code, error.detail)])
+    body = retry(Retry(error.code, error.detail))
     return Response(body, headers={"Cache-Control": "no-store"}, media_type="text/event-stream")

@@ -54,6 +54,10 @@ class Feed:
         """When the running turn is overdue. Nearly every message puts that off, which costs no timer."""
         self._gathered: list[Batch] | None = None
 
+    @property
+    def is_reading(self) -> bool:
+        return self._reading is not None
+
     def on_message(self, message: bytes) -> None:
         parsed = parse_message(message)
         if parsed is None or parsed[0].prev != self.position or self in self._feeds.polled:
@@ -123,7 +127,7 @@ class Feed:
         # If a live message has moved the feed on meanwhile, the page is old news.
         if self.position == after:
             if after is not None and page.entries and cursors.check(after, page.extent) == "ok":
-                batch = Batch(after, page.entries)
+                batch = page.shared or Batch(after, page.entries)
             else:
                 batch = Batch(session.tail, [])  # whoever is elsewhere reads for itself
             self.position = batch.last
@@ -218,6 +222,7 @@ class Feeds:
                     feed.refresh()
 
     async def _refresh_those_behind(self, feeds: list[Feed]) -> None:
+        feeds = [feed for feed in feeds if not feed.is_reading]  # the entry that it waits for may be large
         found = await self.store.log.have_entries([(feed.session, feed.position or 0) for feed in feeds])
         for feed in compress(feeds, found):
             feed.refresh()

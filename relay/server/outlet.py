@@ -3,15 +3,18 @@
 import asyncio
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Self
 
 from starlette.types import Receive, Scope, Send
 
+from relay.protocol.entries import Borrowed, Piece
 from relay.server.connection import EXTENSION, Connection
 from relay.server.readers import Readers
+from relay.store.budget import Share
 
-_SLICE_BYTES = 128 * 1024
+SLICE_BYTES = 16 * 1024
+"""Of one write. A reader that stalls has about three such copies, which no budget counts."""
 _HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache, no-transform"),
@@ -23,8 +26,8 @@ _GZIP_HEADERS = ((b"content-encoding", b"gzip"), (b"vary", b"Accept-Encoding"))
 class Outlet:
     """Use it as `async with`. The block is left early, with no error, if the client is lost or dropped."""
 
-    __slots__ = ("_connection", "_cutoff", "_gzip", "_listening", "_readers", "_receive", "_send", "dropped",
-                 "sending", "started", "wrote_at")  # fmt: skip
+    __slots__ = ("_connection", "_cutoff", "_direct", "_gzip", "_listening", "_readers",
+                 "_receive", "_send", "dropped", "sending", "started", "wrote_at")  # fmt: skip
 
     def __init__(self, scope: Scope, receive: Receive, send: Send, readers: Readers, *, gzip: bool) -> None:
         self.started = self.sending = False
@@ -33,6 +36,9 @@ class Outlet:
         """Why the connection was cut, if it was."""
         self._receive, self._send, self._readers = receive, send, readers
         self._connection: Connection | None = scope.get("extensions", {}).get(EXTENSION)
+        self._direct = (
+            self._connection.try_write if self._connection and scope["method"] != "HEAD" else _decline
+        )
         # Frames repeat their neighbours, so an 8 KiB window does, in a fifth of the default's memory.
         self._gzip = zlib.compressobj(1, wbits=16 + 13, memLevel=5) if gzip else None
         self._cutoff: asyncio.Timeout | None = None
@@ -54,7 +60,7 @@ class Outlet:
             self._listening.cancel()
         if self._connection:
             self._connection.on_lost = None
-        self._readers.holding(self, 0)
+        self._readers.done_writing(self)
         try:
             await cutoff.__aexit__(*error)  # type: ignore[union-attr, arg-type]
         except TimeoutError:
@@ -64,25 +70,31 @@ class Outlet:
     @property
     def try_write(self) -> Callable[[bytes], bool]:
         """Writes without the stream's task, or declines. Only for when that task is not writing."""
-        return self._connection.try_write if self._connection and not self._gzip else _decline
+        return _decline if self._gzip else self._direct
 
-    async def start(self, request_id: str) -> None:
+    async def start(self, request_id: str, *, closes: bool) -> None:
         self.started = True
         headers = [*_HEADERS, (b"x-request-id", request_id.encode()), *(_GZIP_HEADERS if self._gzip else ())]
+        if closes and self._connection:
+            headers.append((b"connection", b"close"))
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
 
-    async def write(self, data: bytes) -> None:
+    async def write(self, pieces: Sequence[Piece], address: Callable[[bytes], bytes]) -> int:
         """In slices, so that what a slow reader holds is here, where it is counted, and progress shows."""
-        self.sending = True
-        for start in range(0, len(data), _SLICE_BYTES):
-            self.wrote_at = time.monotonic()
-            self._readers.holding(self, len(data))
-            body = data[start : start + _SLICE_BYTES]
+        own = Share(self._readers.budget, sum(len(each) for each in pieces if isinstance(each, bytes)))
+        self.sending, written = True, 0
+        for body in map(address, _slices(pieces)):
+            written += len(body)
             if self._gzip:
                 body = self._gzip.compress(body) + self._gzip.flush(zlib.Z_SYNC_FLUSH)
-            await self._send({"type": "http.response.body", "body": body, "more_body": True})
-        self._readers.holding(self, 0)
+            if not self._direct(body):
+                self.wrote_at = time.monotonic()
+                self._readers.writing(self)
+                await self._send({"type": "http.response.body", "body": body, "more_body": True})
+        own.resize(0)
+        self._readers.done_writing(self)
         self.sending, self.wrote_at = False, time.monotonic()
+        return written
 
     async def finish(self) -> None:
         """A response that has not started is a 204."""
@@ -106,6 +118,19 @@ class Outlet:
         while (await self._receive())["type"] != "http.disconnect":
             pass
         self.drop()
+
+
+def _slices(pieces: Sequence[Piece]) -> Iterator[bytes]:
+    gathered = b""
+    for each in pieces:
+        data, start = each.data if isinstance(each, Borrowed) else each, 0
+        while len(gathered) + len(data) - start >= SLICE_BYTES:
+            end = start + SLICE_BYTES - len(gathered)
+            yield gathered + data[start:end]
+            gathered, start = b"", end
+        gathered += data[start:]
+    if gathered:
+        yield gathered
 
 
 def _decline(data: bytes) -> bool:

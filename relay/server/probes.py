@@ -17,8 +17,8 @@ async def readyz(call: Call) -> Response:
     """Ready through a Redis outage too: an empty load balancer's 503 stops every EventSource for good."""
     if call.replica.draining:
         return PlainTextResponse("draining\n", 503)
-    if not call.replica.met_redis:
-        return PlainTextResponse("waiting for Redis\n", 503)
+    if call.replica.waits_for:
+        return PlainTextResponse(call.replica.waits_for + "\n", 503)
     return PlainTextResponse("ready\n")
 
 

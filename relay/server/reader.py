@@ -16,10 +16,10 @@ from starlette.types import Receive, Scope, Send
 
 from relay.protocol.entries import Batch
 from relay.protocol.errors import RelayError, is_passing
-from relay.protocol.offsets import Position
 from relay.protocol.reading import End, Event, Frames, Gap, Live, Reading, Reset, Retry
 from relay.protocol.sse import HEARTBEAT, Dialect
-from relay.server.outlet import Outlet
+from relay.server.outlet import SLICE_BYTES, Outlet
+from relay.store.budget import Share
 from relay.store.pager import Pager
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("relay.stream")
 
-_QUEUE_BYTES = 128 * 1024
+_QUEUE_BYTES = 512 * 1024
 
 
 class Reader:
@@ -35,10 +35,34 @@ class Reader:
 
     # fmt: off
     __slots__ = (
-        "_backoff", "_dialect", "_expires_at", "_gzip", "_heard_at", "_heartbeat", "_idle", "_opened_at",
-        "_outlet", "_owes_beat", "_pager", "_queue", "_queued_bytes", "_read_at", "_reading", "_recheck",
-        "_replica", "_request_id", "_resumed", "_seen", "_session", "_stop", "_timer", "_try_write",
-        "_wait_until", "_why", "_window", "subject",
+        "_backoff",
+        "_dialect",
+        "_expires_at",
+        "_gzip",
+        "_heard_at",
+        "_heartbeat",
+        "_idle",
+        "_last",
+        "_opened_at",
+        "_outlet",
+        "_owes_beat",
+        "_pager",
+        "_queue",
+        "_queued_bytes",
+        "_read_at",
+        "_reading",
+        "_recheck",
+        "_replica",
+        "_request_id",
+        "_resumed",
+        "_seen",
+        "_session",
+        "_stop",
+        "_timer",
+        "_try_write",
+        "_wait_until",
+        "_why",
+        "subject",
     )
     # fmt: on
 
@@ -51,7 +75,6 @@ class Reader:
         heartbeat: float,
         wait: float | None = None,
         last: int | None = None,
-        before: Position | None = None,
         resumed: bool = False,
         gzip: bool = False,
     ) -> None:
@@ -65,7 +88,7 @@ class Reader:
         self._dialect = dialect
         self._heartbeat = min(heartbeat, call.replica.settings.stall_timeout)  # a beat also finds a stall
         self._resumed = resumed
-        self._window = (last, before) if last is not None or before is not None else None
+        self._last = last
         self._gzip = gzip
         self._pager = Pager(call.replica.store.log, call.session)
         self._queue: list[Batch] = []
@@ -118,8 +141,8 @@ class Reader:
             and batch.plain
             and batch.prev == reading.position
             and reading.live
-            and batch.size <= _QUEUE_BYTES
-            and (data := self._dialect.shared(batch))
+            and batch.size <= SLICE_BYTES
+            and (data := self._dialect.shortcut(batch))
             and self._try_write(data)
         ):
             reading.position = batch.last
@@ -127,14 +150,26 @@ class Reader:
             return len(data)
         if not batch.entries and batch.prev == reading.position and self._idle and self._read_at == math.inf:
             return 0
-        if self._queue and self._queued_bytes + batch.size > _QUEUE_BYTES:
+        if self._may_queue(batch):
+            self._queue.append(batch)
+            self._queued_bytes += batch.size + 100
+        else:
             if reading.live and not reading.stale:
                 self._replica.metrics.slow_readers.inc()
-            self._queue, self._queued_bytes, reading.stale = [], 0, True
-        self._queue.append(batch)
-        self._queued_bytes += batch.size + 100
+            # The empty batch sends it to the log even if the page that it is reading ends at the tail.
+            self._queue, self._queued_bytes, reading.stale = [Batch(batch.last, [])], 0, True
         self._wake()
         return 0
+
+    def _may_queue(self, batch: Batch) -> bool:
+        if self._queued_bytes and self._queued_bytes + batch.size > _QUEUE_BYTES:
+            return False
+        if batch.share is None:
+            budget = self._replica.store.log.budget
+            if self._queued_bytes + batch.size > SLICE_BYTES and not budget.has_room(batch.weight):
+                return False
+            batch.count_in(Share(budget, 0))
+        return True
 
     def beat(self) -> None:
         outlet = self._outlet
@@ -161,21 +196,20 @@ class Reader:
             if self._stop:
                 await self._emit(reading.stop(self._stop))
             elif self._queue and (reading.live or not reading.stale):
-                batches, self._queue, self._queued_bytes = self._queue, [], 0
-                await self._emit(self._take(batches))
-                del batches
+                await self._emit(self._take())
             elif reading.stale or self._recheck:
                 self._recheck, self._read_at = False, math.inf
                 await self._emit(await self._read())
             elif self._owes_beat:
                 self._owes_beat = False
-                await self._outlet.write(HEARTBEAT)
+                await self._outlet.write([HEARTBEAT], self._dialect.address)
             else:
                 self._idle = asyncio.get_running_loop().create_future()
                 await self._idle
         await self._outlet.finish()
 
-    def _take(self, batches: list[Batch]) -> list[Event]:
+    def _take(self) -> list[Event]:
+        batches, self._queue, self._queued_bytes = self._queue, [], 0
         events: list[Event] = []
         for batch in batches:
             if not self._reading.ended:
@@ -186,8 +220,8 @@ class Reader:
     async def _read(self) -> list[Event]:
         reading = self._reading
         try:
-            if self._window:
-                await self._find_window(*self._window)
+            if self._last:
+                await self._find_start(self._last)
             page = await self._pager.read(reading.position, whole=reading.horizon is None)
         except RelayError as error:
             reading.stale = False
@@ -200,12 +234,11 @@ class Reader:
             self._tick()
         return events
 
-    async def _find_window(self, last: int | None, before: Position | None) -> None:
-        await self._pager.read(None)  # the session must exist first, or its window would be found empty
-        start, end = await self._replica.store.log.last_turns(self._session, last, before)
-        self._reading.position = self._reading.position or start
-        self._reading.before = None if before is None else end
-        self._window = None
+    async def _find_start(self, last: int) -> None:
+        log, reading = self._replica.store.log, self._reading
+        await log.look(self._session, None, whole=False)  # it must exist first, or no turn would be found
+        reading.position, _ = await log.last_turns(self._session, last, reading.before)
+        self._last = None
 
     def _cannot_read(self, error: RelayError) -> list[Event] | None:
         """None if the error is the request's answer."""
@@ -233,14 +266,15 @@ class Reader:
         is_over = self._why in ("now", "idle", "closed")
         if self._resumed and is_over and not outlet.started and _only_marks(events):
             return  # a 204, which is what stops an EventSource
-        data = self._dialect.encode(events)
+        pieces = self._dialect.encode(events)
         events.clear()  # let go of the page before waiting on the socket
         if not outlet.started:
-            await outlet.start(self._request_id)
-            data = self._dialect.opening() + data
-        if data:
-            self._replica.metrics.bytes_out += len(data)
-            await outlet.write(data)
+            # A refused reader's connection must not idle in the place of one that could be served.
+            await outlet.start(self._request_id, closes=self._why == "stream_limit")
+            pieces.insert(0, self._dialect.opening())
+        if pieces:
+            written = await outlet.write(pieces, self._dialect.address)
+            self._replica.metrics.bytes_out += written
 
     def _count(self, events: list[Event]) -> None:
         metrics = self._replica.metrics

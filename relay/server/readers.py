@@ -2,7 +2,8 @@
 
 import asyncio
 import random
-from collections import Counter
+import time
+from collections import Counter, OrderedDict
 from functools import cache
 from typing import Protocol
 
@@ -10,8 +11,10 @@ from relay.protocol.reading import End, Retry
 from relay.server.heartbeats import Heartbeats
 from relay.server.metrics import Metrics
 from relay.settings import Settings
+from relay.store.budget import Budget
 
 DRAINING = Retry("draining", "this replica is shutting down")
+_STILL_SECONDS = 2.0
 
 
 class OpenStream(Protocol):
@@ -20,29 +23,34 @@ class OpenStream(Protocol):
     def stop(self, event: End | Retry) -> None: ...
 
 
-class Holder(Protocol):
+class Writing(Protocol):
+    wrote_at: float
+
     def drop(self, why: str) -> None: ...
 
 
 class Readers:
-    def __init__(self, settings: Settings, metrics: Metrics) -> None:
+    def __init__(self, settings: Settings, metrics: Metrics, budget: Budget) -> None:
         self.heartbeats = cache(Heartbeats)
         """The clock for a period."""
         self._settings = settings
         self._open: set[OpenStream] = set()
         self._by_subject: Counter[str] = Counter()
-        self._unsent: dict[Holder, int] = {}
-        self._unsent_bytes = 0
+        self._writing: OrderedDict[Writing, None] = OrderedDict()
+        """Those that wait for their sockets, the stillest first."""
+        self.budget = budget
+        budget.on_short = self._cut_the_still
+        self.max_streams, self.limit_name = settings.max_streams, "--max-streams"
         self._closing = False
         metrics.streams.set_function(lambda: len(self._open))
 
     def refusal(self, subject: str | None) -> Retry | None:
         """Why one more reader would have to come back later."""
-        most, most_each = self._settings.max_streams, self._settings.max_streams_per_subject
+        most, most_each = self.max_streams, self._settings.max_streams_per_subject
         if self._closing:
             return DRAINING
         if len(self._open) >= most:
-            return Retry("stream_limit", f"this replica has {most} open streams (--max-streams)")
+            return Retry("stream_limit", f"this replica has {most} open streams ({self.limit_name})")
         if subject is not None and self._by_subject[subject] >= most_each:
             detail = f"this subject has {most_each} open streams (--max-streams-per-subject)"
             return Retry("stream_limit", detail)
@@ -63,18 +71,20 @@ class Readers:
             if not self._by_subject[reader.subject]:
                 del self._by_subject[reader.subject]
 
-    def holding(self, reader: Holder, size: int) -> None:
-        """Note that a reader has just made progress and holds this much unsent output.
+    def writing(self, outlet: Writing) -> None:
+        """Note that a reader has made progress, and may now have to wait for its socket."""
+        self._writing[outlet] = None
+        self._writing.move_to_end(outlet)
 
-        Past the shared budget, those that have been still the longest are dropped. They resume exactly.
-        """
-        self._unsent_bytes += size - self._unsent.pop(reader, 0)
-        while size and self._unsent and self._unsent_bytes > self._settings.max_buffered_bytes:
-            stillest = next(iter(self._unsent))
-            self._unsent_bytes -= self._unsent.pop(stillest)
-            stillest.drop("stalled")
-        if size:
-            self._unsent[reader] = size
+    def done_writing(self, outlet: Writing) -> None:
+        self._writing.pop(outlet, None)
+
+    def _cut_the_still(self) -> bool:
+        """They resume exactly. Returns whether others are being written to."""
+        still_since = time.monotonic() - _STILL_SECONDS
+        while self._writing and next(iter(self._writing)).wrote_at < still_since:
+            self._writing.popitem(last=False)[0].drop("stalled")
+        return bool(self._writing)
 
     async def drain(self, seconds: float) -> None:
         """Close every stream, evenly over that time, so that the other replicas meet no stampede."""

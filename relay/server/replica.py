@@ -14,6 +14,7 @@ from relay.server.readers import Readers
 from relay.settings import Settings
 from relay.store import Store, queue
 from relay.store.health import health
+from relay.store.link import TOO_OLD
 
 logger = logging.getLogger("relay")
 
@@ -27,24 +28,27 @@ class Replica:
         self.limits = Limits(settings.max_frame_bytes, settings.max_depth)
         self.access = Access(settings, authorize)
         self.metrics = Metrics()
-        self.store = Store(settings, gather=GATHER_SECONDS)
-        self.store.connections.observe = self._observe
-        self.feeds = Feeds(self.store, self.metrics)
-        self.readers = Readers(settings, self.metrics)
         self.body_bytes = 0
         """Of the requests being served."""
+        self._open()
+
+    def _open(self) -> None:
+        """All that belongs to one event loop."""
+        self.store = Store(self.settings, gather=GATHER_SECONDS)
+        self.store.connections.observe = self._observe
+        self.feeds = Feeds(self.store, self.metrics)
+        self.readers = Readers(self.settings, self.metrics, self.store.log.budget)
         self.draining = False
+        self.waits_for = "waiting for Redis"
+        """Why it is not ready yet; empty once it is."""
         self._tasks: list[asyncio.Task[None]] = []
         self._evicts = False
         self._trouble = ""
 
-    @property
-    def met_redis(self) -> bool:
-        """One shard is enough: a replica that starts while another is down can serve the rest."""
-        return self.store.connections.has_answered
-
     def start(self) -> None:
         """Also called by the first request, since a mounted app gets no lifespan events."""
+        if self._tasks and (self._tasks[0].done() or self._tasks[0].get_loop().is_closed()):  # a second life
+            self._open()
         if not self._tasks:
             jobs = (self.feeds.run_poller(), self.feeds.run_sweeper(), self._watch(), self._survey())
             self._tasks = [asyncio.create_task(job) for job in jobs]
@@ -71,7 +75,7 @@ class Replica:
         """This also keeps a link to every primary open, which is what lets the replica judge deadlines."""
         while True:
             await self._check_redis()
-            pause = _WATCH_SECONDS if self.met_redis else 0.2
+            pause = _WATCH_SECONDS if not self.waits_for else 0.2
             started = time.monotonic()
             await asyncio.sleep(pause)
             self.metrics.loop_lag.observe(max(0.0, time.monotonic() - started - pause))
@@ -87,12 +91,19 @@ class Replica:
         metrics = self.metrics
         try:
             found = await health(self.store)
+            with contextlib.suppress(RelayError):  # a full Redis refuses it
+                await self.store.retention.announce()
             metrics.turns = await self.store.index.turns()
         except RelayError as error:
             if self._trouble != error.detail:
                 logger.warning("%s", error)
             self._trouble = error.detail
+            if self.waits_for and TOO_OLD in error.detail:  # /readyz is public, so it tells of nothing else
+                self.waits_for = "waiting for Redis: " + error.detail[error.detail.index(TOO_OLD) :]
+            elif self.store.connections.has_answered:  # one shard is enough to serve its sessions
+                self.waits_for = ""
             return metrics.redis_up.set(0)
+        self.waits_for = ""
         if self._trouble:
             logger.info("Redis answers")
         self._trouble = ""

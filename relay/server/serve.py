@@ -22,6 +22,8 @@ from relay.settings import Settings
 logger = logging.getLogger("relay")
 
 _LAST_REQUESTS_SECONDS = 4
+_RESERVED_FILES, _FILES_FOR_REQUESTS = 128, 1000
+_UNSENT_IN_KERNEL = 64 * 1024
 _KEEP_ALIVE_SECONDS = 75  # longer than a load balancer's own, so that it never reuses a closing connection
 
 
@@ -41,9 +43,10 @@ class Server(uvicorn.Server):
         self._signalled = asyncio.Event()
         host, port = self._listener.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        shared = {"settings": settings, "metrics": self.replica.metrics, "most": self._share_out_files()}
         config = uvicorn.Config(
             build_app(self.replica, LeanApp),
-            http=type("Connection", (Connection,), {"settings": settings, "metrics": self.replica.metrics}),
+            http=type("Connection", (Connection,), shared),
             ws="none",
             lifespan="on",
             log_config=None,
@@ -55,6 +58,19 @@ class Server(uvicorn.Server):
         )
         super().__init__(config)
 
+    def _share_out_files(self) -> int:
+        """Returns the most connections. Streams leave some to other requests, and those some to Redis."""
+        files, readers = _allow_many_files(), self.replica.readers
+        connections = files - min(_RESERVED_FILES, files // 2)
+        if (streams := connections - min(connections // 8, _FILES_FOR_REQUESTS)) < readers.max_streams:
+            logger.warning(
+                "The limit of %d open files allows %d streams, not the %d of --max-streams. "
+                "Raise it with ulimit -n",
+                *(files, streams, readers.max_streams),
+            )
+            readers.max_streams, readers.limit_name = streams, "its limit on open files"
+        return connections
+
     async def run_until_stopped(self) -> None:
         settings = self.replica.settings
         if settings.metrics_port:
@@ -64,7 +80,6 @@ class Server(uvicorn.Server):
                 )
             except OSError as error:
                 raise ValueError(f"--metrics-port {settings.metrics_port}: {error.strerror}") from None
-        _allow_many_sockets()
         _collect_less_often()
         logger.info("Listening on %s", self.url)
         await self.serve([self._listener])
@@ -128,6 +143,10 @@ def _listen(settings: Settings) -> socket.socket:
         listener.setsockopt(
             socket.IPPROTO_TCP, option, min(math.ceil(settings.stall_timeout * 1000), 2**31 - 1)
         )
+    # Or the kernel would take megabytes at a time, and a slow reader would look still in between.
+    if option := getattr(socket, "TCP_NOTSENT_LOWAT", None):
+        with contextlib.suppress(OSError):
+            listener.setsockopt(socket.IPPROTO_TCP, option, _UNSENT_IN_KERNEL)
     return listener
 
 
@@ -137,7 +156,9 @@ def _collect_less_often() -> None:
     gc.set_threshold(20_000)
 
 
-def _allow_many_sockets() -> None:
+def _allow_many_files() -> int:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    allowed, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return 2**31 if allowed == resource.RLIM_INFINITY else allowed

@@ -7,7 +7,7 @@ from starlette.responses import Response
 
 from relay.protocol import batches, names
 from relay.protocol.appends import Writer
-from relay.protocol.errors import RelayError, is_passing
+from relay.protocol.errors import RelayError, status
 from relay.protocol.offsets import MAX_OFFSET
 from relay.server import parameters
 from relay.server.calls import Call
@@ -32,7 +32,7 @@ async def append(call: Call) -> Response:
     try:
         ack = await replica.store.writes.append(call.session, frames, turn=turn, writer=writer, once=once)
     except RelayError as error:
-        if is_passing(error):
+        if status(error) >= 500:
             replica.metrics.append_failures.inc()
         raise
     if not (ack.replayed or ack.expected):

@@ -7,7 +7,7 @@ from starlette.types import ASGIApp
 from relay.protocol import batches, jsontext
 from relay.protocol.errors import RelayError
 from relay.protocol.offsets import MAX_OFFSET
-from relay.protocol.reading import Reading
+from relay.protocol.reading import OneTurn, Reading
 from relay.server import parameters, talk
 from relay.server.calls import Call
 from relay.server.events import NATIVE
@@ -32,8 +32,9 @@ async def prompt(call: Call) -> ASGIApp:
     ack = await talk.prompt(call, body.get("prompt"), parameters.once(call, b"prompt", await call.body()))
     if not streams:
         return json_response({"turn": ack.turn, "offset": ack.offset}, 202)
-    # SSE libraries resume by repeating the request. The cursor may be the ending, so `turn` would wait.
-    reading = Reading(resumed, "idle") if ack.replayed and resumed else Reading(ack.after, "turn")
+    # SSE libraries resume by repeating the request.
+    cursor = resumed if ack.replayed and resumed else 0
+    reading = Reading(cursor, "idle" if cursor else "turn", only=OneTurn(ack.turn or 0, ack.after))
     return Reader(call, reading, NATIVE, heartbeat=call.replica.settings.heartbeat)
 
 

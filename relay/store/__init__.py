@@ -6,6 +6,7 @@ from relay.store.index import Index
 from relay.store.keys import Keys
 from relay.store.live import Channels
 from relay.store.log import Log
+from relay.store.retention import Retention
 from relay.store.writes import Writes
 
 
@@ -17,11 +18,13 @@ class Store:
         self.connections = Connections(settings, gather)
         self.keys = Keys(settings.prefix, self.connections.address.database)
         self.index = Index(self.connections, self.keys, settings)
-        self.writes = Writes(self.connections, self.keys, self.index, settings)
+        self.retention = Retention(self.connections, self.keys, settings)
+        self.writes = Writes(self.connections, self.keys, self.index, self.retention, settings)
         self.log = Log(self.connections, self.keys, self.writes, settings)
         self.channels = Channels(self.connections)
 
     async def close(self) -> None:
         await self.index.close()
+        await self.retention.close()
         await self.channels.close()
         await self.connections.close()

@@ -1,7 +1,6 @@
 """A fixed set of links for each primary, and the retries that are always safe."""
 
 import asyncio
-import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -9,16 +8,17 @@ from typing import Any, Literal
 from redis import exceptions as redis
 
 from relay.protocol.errors import RelayError
-from relay.settings import Settings
+from relay.settings import Settings, milliseconds, transit_seconds
 from relay.store import scripts, topology
 from relay.store.address import Address, Node
 from relay.store.link import Command, Link
 
-# Apart, so that a replay does not hold up appends, nor a WAIT the readers.
-Lane = Literal["read", "write", "live"]
+# Apart, so that a replay does not hold up appends, nor a WAIT the readers, nor a large frame anybody.
+Lane = Literal["read", "write", "live", "bulk"]
 
 _RECONNECT_AFTER = 0.1
 _REDIRECTS = 20
+_BULK_BYTES = 512 * 1024
 _REPLICATION_SECONDS = 1.0
 # Replies that keep every writer from renewing its lease.
 _OUTAGES = ("MISCONF", "NOREPLICAS", "BUSY")
@@ -43,21 +43,26 @@ class Connections:
         self._stumbled_at: dict[Node, float] = {}
         self._closed = False
 
-    async def call(self, lane: Lane, slot: int, *commands: Command, replicas: int = 0) -> list[Any]:
+    async def call(
+        self, lane: Lane, slot: int, *commands: Command, replicas: int = 0, size: int = 0
+    ) -> list[Any]:
         """Run commands on the slot's primary, one reply each, then wait for that many replicas to have them.
 
-        They are sent again only if Redis says that it did not run them.
+        They are sent again only if Redis says that it did not run them. `size` is the bytes of frames that
+        they send or fetch, if that may be large.
         """
         started = time.monotonic()
         try:
-            replies = await self._call(lane, slot, commands, replicas)
+            replies = await self._call("bulk" if size > _BULK_BYTES else lane, slot, commands, replicas, size)
         except RelayError:
             self.observe(None)
             raise
         self.observe(time.monotonic() - started)
         return replies
 
-    async def _call(self, lane: Lane, slot: int, commands: Sequence[Command], replicas: int) -> list[Any]:
+    async def _call(
+        self, lane: Lane, slot: int, commands: Sequence[Command], replicas: int, size: int
+    ) -> list[Any]:
         asked: Node | None = None
         first: list[Command] = []
         for _ in range(_REDIRECTS):
@@ -65,7 +70,7 @@ class Connections:
             link = self.link(lane, node)
             if asked:
                 first.append(("ASKING",))
-            replies = await link.send([*first, *commands] if first else commands)
+            replies = await link.send([*first, *commands] if first else commands, transit_seconds(size))
             error, replies, first = _error(replies), replies[len(first) :], []
             if error is None:
                 if replicas:
@@ -89,7 +94,7 @@ class Connections:
 
     async def _replicate(self, node: Node, link: Link, replicas: int) -> None:
         """WAIT counts only for the connection that wrote, and reports a shortfall as a number."""
-        patience_ms = math.ceil(min(_REPLICATION_SECONDS, self._timeout / 2) * 1000)
+        patience_ms = milliseconds(min(_REPLICATION_SECONDS, self._timeout / 2))
         reached = await link.replicated(("WAIT", replicas, patience_ms))
         if isinstance(reached, Exception):
             raise self._refusal(node, link, reached)
@@ -102,6 +107,10 @@ class Connections:
     def _refusal(self, node: Node, link: Link, error: Exception) -> RelayError:
         if isinstance(error, redis.OutOfMemoryError):
             return RelayError("redis_full", "Redis is full (maxmemory); nothing was stored")
+        if str(error).startswith("NORIGHT "):  # from rights.lua
+            return RelayError(
+                "redis_denied", f"the Redis user may not run {str(error)[8:]}; nothing was stored"
+            )
         if isinstance(error, redis.ReadOnlyError | redis.MasterDownError):
             link.demote()
         elif isinstance(error, redis.ClusterDownError):  # by default, one lost shard stops them all
@@ -175,6 +184,8 @@ class Connections:
         if link.demoted:  # the node's name, or a proxy, may lead new connections to the new primary
             for other in [other for (_, place), other in self._links.items() if place == node]:
                 other.fail("it is a replica, not a primary")
+        elif lane in ("read", "write") and (bulk := self._links.get(("bulk", node))):
+            bulk.fail("another connection to it has failed")  # it would wait long for a large frame
         self._troubled_at = time.monotonic()
         self.on_reroute()
         if link.connected_at:  # one more failure to connect is no news

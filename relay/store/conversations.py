@@ -7,12 +7,13 @@ import msgspec
 
 from relay.protocol import jsontext, turns
 from relay.protocol.entries import Entry
-from relay.protocol.offsets import to_entry_id
+from relay.protocol.offsets import from_entry_id, to_entry_id
 from relay.store import Store, scripts
+from relay.store.log import is_scripted
 from relay.store.pager import Pager
 from relay.store.writes import refusal
 
-_KEEP_CONTEXT = scripts.load("context", flags="allow-oom")
+_KEEP_CONTEXT = scripts.load("context", "allow-oom")
 
 
 class Context(msgspec.Struct):
@@ -51,21 +52,19 @@ async def entries_before(store: Store, session: str, turn: int, count: int) -> A
     """The pages of the last `count` turns before this one."""
     cursor, end = await store.log.last_turns(session, count, turn)
     pager = Pager(store.log, session)
-    while cursor < end and (entries := (await pager.read(cursor)).entries):
-        yield [entry for entry in entries if entry.position <= end]
-        cursor = entries[-1].position
+    while cursor < end:
+        page = await pager.read(cursor)
+        if page.entries:
+            yield [entry for entry in page.entries if entry.position <= end]
+            cursor = page.entries[-1].position
+        elif max(cursor, page.extent.removed) >= page.session.tail:
+            return
 
 
 async def _last(store: Store, session: str, mark: bytes, turn: int, start: bytes) -> dict[str, Any] | None:
-    keys = store.keys.session(session)
-    while True:
-        command = ("XREVRANGE", keys.log, start, to_entry_id(turn), "COUNT", 32)
-        [entries] = await store.connections.call("read", keys.slot, command)
-        if not entries:
-            return None
-        for _, words in entries:
-            fields = dict(zip(words[::2], words[1::2], strict=True))
-            if fields.get(b"mark") == mark:
-                params = jsontext.loads(fields[b"frame"]).get("params")
+    async for entry_id, fields in store.log.backwards(session, start, to_entry_id(turn)):
+        if is_scripted(fields) and fields[7] == mark:
+            for _, whole in await store.log.fetch(session, [from_entry_id(entry_id)], int(fields[1])):
+                params = jsontext.loads(whole[1]).get("params")
                 return params if isinstance(params, dict) else {}
-        start = b"(" + entries[-1][0]
+    return None

@@ -2,7 +2,9 @@
 
 import msgspec
 
+from relay.protocol.errors import RelayError
 from relay.store import Store
+from relay.store.link import too_old
 
 
 class Health(msgspec.Struct):
@@ -15,10 +17,13 @@ class Health(msgspec.Struct):
 
 
 async def health(store: Store) -> Health:
-    replies = await store.connections.ask_all(("INFO", "memory", "persistence"))
+    replies = await store.connections.ask_all(("INFO",))
     # A Redis user that may not run INFO can still do all else.
     texts = [reply.decode(errors="replace") if isinstance(reply, bytes) else "" for reply in replies]
     nodes = [dict(line.split(":", 1) for line in text.splitlines() if ":" in line) for text in texts]
+    for node in nodes:  # a link finds this out by HELLO, which came with 6.0
+        if old := too_old(node.get("redis_version", "")):
+            raise RelayError("unavailable", f"Redis cannot be used: {old}")
     memory = [(int(node.get("used_memory", 0)), int(node.get("maxmemory", 0))) for node in nodes]
     statuses = ("rdb_last_bgsave_status", "aof_last_write_status", "aof_last_bgrewrite_status")
     return Health(

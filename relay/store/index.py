@@ -6,7 +6,6 @@ about once a second. The list is therefore eventually consistent.
 
 import asyncio
 import contextlib
-import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import chain
@@ -14,14 +13,14 @@ from itertools import chain
 import msgspec
 
 from relay.protocol.errors import RelayError
-from relay.settings import Settings
+from relay.settings import Settings, milliseconds
 from relay.store import scripts
 from relay.store.connections import Connections
 from relay.store.keys import Keys, slot_of
 
-_TOUCH = scripts.load("index", "touch", flags="allow-oom")
-_FORGET = scripts.load("index", "forget", flags="allow-oom")
-_LIST = scripts.load("index", "list", flags="no-writes")
+_TOUCH = scripts.load("touch", "allow-oom")
+_FORGET = scripts.load("forget", "allow-oom")
+_LIST = scripts.load("list", "no-writes")
 
 _FLUSH_AFTER = 1.0
 _TOUCHES_A_CALL = 2000
@@ -35,13 +34,14 @@ class Index:
         self._connections = connections
         self._by_time, self._by_name, self._totals = map(keys.shared, ("updated", "names", "totals"))
         self._slot = slot_of(self._by_time)
-        self._retention_ms = math.ceil(settings.retention * 1000)
+        self._retention_ms = milliseconds(settings.retention)
         self._touched: dict[str, int] = {}
         self._endings: Counter[str] = Counter()
         self._flushing: asyncio.Task[None] | None = None
 
-    def touch(self, session: str, updated_ms: int, endings: Iterable[str]) -> None:
+    def touch(self, session: str, updated_ms: int, endings: Iterable[str], retention_ms: int = 0) -> None:
         self._touched[session] = updated_ms
+        self._retention_ms = max(self._retention_ms, retention_ms)
         for reason in endings:
             self._endings[reason] += 1
         if self._flushing is None or self._flushing.done():

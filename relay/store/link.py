@@ -22,6 +22,8 @@ logger = logging.getLogger("relay.redis")
 Command = tuple[Any, ...]
 """Its words are bytes, str or int."""
 
+TOO_OLD = "its version is"
+
 _TICK = 0.5
 _PROBE_EVERY = 2  # ticks
 _STALLED_AFTER = 4
@@ -59,7 +61,7 @@ class Link:
         self._on_trouble = on_trouble
         self._loop = asyncio.get_running_loop()
         self._unsent: list[bytes] = []
-        self._waiting: deque[tuple[asyncio.Future[list[Any]], int]] = deque()
+        self._waiting: deque[tuple[asyncio.Future[list[Any]], int, float]] = deque()
         self._replicating: asyncio.Future[list[Any]] | None = None
         self._due = asyncio.Event()
         self._ticks = self._quiet_ticks = 0
@@ -67,14 +69,17 @@ class Link:
         self._tasks: list[asyncio.Task[None]] = []
         self._start(self._write)
 
-    def send(self, commands: Sequence[Command]) -> asyncio.Future[list[Any]]:
-        """One reply for each command. An error reply is a value; a lost connection raises `unavailable`."""
+    def send(self, commands: Sequence[Command], transit: float = 0.0) -> asyncio.Future[list[Any]]:
+        """One reply for each command. An error reply is a value; a lost connection raises `unavailable`.
+
+        The link may be silent for `transit` seconds more while it is their turn.
+        """
         if self.failure:
             raise RelayError("unavailable", self.failure)
         future: asyncio.Future[list[Any]] = self._loop.create_future()
         # All or nothing: a command with no future would hand its reply to the next caller.
         self._unsent += [hiredis.pack_command(command) for command in commands]
-        self._waiting.append((future, len(commands)))
+        self._waiting.append((future, len(commands), transit))
         self._due.set()
         return future
 
@@ -109,7 +114,7 @@ class Link:
             task.cancel()
         self._start(lambda: self._connection.disconnect(nowait=True))
         while self._waiting:
-            future, _ = self._waiting.popleft()
+            future = self._waiting.popleft()[0]
             if not future.done():
                 future.set_exception(RelayError("unavailable", self.failure))
                 future.exception()  # nobody awaits a probe
@@ -135,7 +140,7 @@ class Link:
     async def _write(self) -> None:
         await self._connection.connect()  # type: ignore[no-untyped-call]
         await self._connection.send_packed_command(list(map(hiredis.pack_command, _PROBE)), False)
-        self._check_role([await self._reply() for _ in _PROBE])
+        self._check_server([await self._reply() for _ in _PROBE])
         if self.failure:  # which may have come while there was no socket to close yet
             return await self._connection.disconnect(nowait=True)
         self.connected_at, self._quiet_ticks, written = time.monotonic(), 0, 0.0
@@ -166,7 +171,7 @@ class Link:
                 self._on_push(reply)
             elif self._waiting:
                 replies.append(reply)
-                future, count = self._waiting[0]
+                future, count, _ = self._waiting[0]
                 if len(replies) == count:
                     self._waiting.popleft()
                     if not future.done():
@@ -179,7 +184,9 @@ class Link:
         """Find a half-open connection. Ticks are counted, not timed, so a pause of ours blames nobody."""
         self._ticks += 1
         self._quiet_ticks += 1
-        if (self._quiet_ticks - _PROBE_EVERY) * _TICK >= self._timeout:
+        transit = self._waiting[0][2] if self._waiting and self.connected_at else 0.0
+        quiet = self._quiet_ticks - int(transit / _TICK)
+        if (quiet - _PROBE_EVERY) * _TICK >= self._timeout:
             return self.fail(f"no answer for {self._timeout:g} s")
         self._timer = self._loop.call_later(_TICK, self._tick)
         if self._ticks % _PROBE_EVERY == 0 and self.connected_at:
@@ -187,14 +194,23 @@ class Link:
                 self.post(("PING",))
             else:
                 self.send(_PROBE).add_done_callback(self._probed)
-        if self._quiet_ticks >= _STALLED_AFTER and self._on_trouble:
+        if quiet >= _STALLED_AFTER and self._on_trouble:
             self._on_trouble()
 
     def _probed(self, probe: asyncio.Future[list[Any]]) -> None:
         if not self.failure:
-            self._check_role(probe.result())
+            self._check_server(probe.result())
 
-    def _check_role(self, replies: list[Any]) -> None:
+    def _check_server(self, replies: list[Any]) -> None:
         hello = replies[-1] if isinstance(replies[-1], list) else []  # a proxy may not know HELLO
-        if self._primary and (b"role", b"replica") in zip(hello[::2], hello[1::2], strict=False):
+        facts = dict(zip(hello[::2], hello[1::2], strict=False))
+        if self._primary and facts.get(b"role") == b"replica":
             self.demote()
+        elif self._primary and (old := too_old(facts.get(b"version", b"").decode(errors="replace"))):
+            self.fail(old)
+
+
+def too_old(version: str) -> str:
+    """What to say of a Redis that lacks sharded channels and flags for scripts; otherwise nothing."""
+    major = version.partition(".")[0]
+    return f"{TOO_OLD} {version}, and 7.0 or later is needed" if major.isdigit() and int(major) < 7 else ""

@@ -5,9 +5,12 @@ subscription is acknowledged: whatever it missed until then is in the log.
 """
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable
 from typing import Any
+
+from redis.exceptions import NoPermissionError
 
 from relay.protocol import turns
 from relay.protocol.entries import Batch, Entry
@@ -15,6 +18,8 @@ from relay.protocol.offsets import unspell
 from relay.store.connections import Connections
 from relay.store.keys import slot_of
 from relay.store.link import Link
+
+logger = logging.getLogger("relay.redis")
 
 Listener = Callable[[bytes], None]
 
@@ -29,7 +34,7 @@ class Channels:
         self._links: dict[bytes, Link] = {}
         self._unacknowledged: dict[bytes, float] = {}
         self._mending: asyncio.Task[None] | None = None
-        self._closed = self._rerouted = False
+        self._closed = self._rerouted = self._denied = False
         connections.on_push = self._on_push
         connections.on_reroute = self._on_reroute
 
@@ -64,6 +69,9 @@ class Channels:
 
     def _on_push(self, link: Link, reply: Any) -> None:
         # Pongs and errors fall through. A refused subscription stays unacknowledged and is asked for again.
+        if isinstance(reply, NoPermissionError) and not self._denied:
+            self._denied = True
+            logger.warning("The Redis user may not SSUBSCRIBE, so live frames are late: %s", reply)
         if type(reply) is not list or self._links.get(channel := reply[1]) is not link:
             return
         if reply[0] == b"smessage":

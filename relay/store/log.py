@@ -7,27 +7,42 @@ from typing import Any, Literal
 import msgspec
 
 from relay.protocol import frames, turns
-from relay.protocol.entries import Extent, Session
-from relay.protocol.errors import RelayError, is_passing
+from relay.protocol.entries import Batch, Entry, Extent, Session
+from relay.protocol.errors import RelayError, status
+from relay.protocol.ledger import Ledger
 from relay.protocol.offsets import Position, from_entry_id, to_entry_id, unspell
 from relay.settings import Settings
 from relay.store import scripts
 from relay.store.address import Node
+from relay.store.budget import Budget
 from relay.store.connections import Connections
 from relay.store.keys import Keys
 from relay.store.link import Command
+from relay.store.sharing import Sharing
+from relay.store.sizes import LARGE_BYTES
 from relay.store.writes import Writes, refusal
 
-_LOOK = scripts.load("common", "look", flags="no-writes")
+_LOOK = scripts.load("look", "no-writes")
+_BACK = scripts.load("back", "no-writes")
 
-PAGE_BYTES = 256 * 1024
-PAGE_ENTRIES = 1000
 _PAGES_AT_ONCE = 16  # bounds what Redis and this process hold for pages on their way
+_BACK_ENTRIES = 1000
 
 RawEntry = tuple[bytes, list[bytes]]
 
 
-class Look(msgspec.Struct):
+class _Pointer(msgspec.Struct):
+    offset: int
+    bytes: int = LARGE_BYTES
+    frame: str | None = None
+
+
+class _Large(msgspec.Struct):
+    id: str
+    bytes: int
+
+
+class Snapshot(msgspec.Struct):
     """What look.lua found."""
 
     kind: Literal["scripted", "bare", "missing", "deleted", "newer", "evicted"]
@@ -43,10 +58,12 @@ class Look(msgspec.Struct):
     prompt: str = ""
     ttl: int = -1
     due: int | None = None
-    ending: str = ""
-    pending: list[str] = []
-    large: str = ""
-    unsized: int = 0
+    ending: _Pointer | None = None
+    pending: list[_Pointer] = []
+    large: _Large | None = None
+    """The entry after the cursor, if that is too large for the page."""
+    next_through: int | None = None
+    checked: bool = False
     trimmed: bool = False
     has_cursor: bool = False
     head: str = ""
@@ -66,8 +83,6 @@ class Look(msgspec.Struct):
             agent=self.agent,
             prompt_id=self.prompt,
             waiting=self.waiting,
-            pending=[frame.encode() for frame in self.pending],
-            ending=self.ending.encode(),
         )
 
     def extent(self, tail: Position) -> Extent:
@@ -82,7 +97,8 @@ class Look(msgspec.Struct):
         return Extent(self.first, removed, self.has_cursor)
 
 
-_unpack = msgspec.msgpack.Decoder(Look).decode
+_pack = msgspec.msgpack.Encoder().encode
+_unpack = msgspec.msgpack.Decoder(Snapshot).decode
 
 
 class Log:
@@ -93,56 +109,95 @@ class Log:
         self._keys = keys
         self._writes = writes
         self._limits = frames.Limits(settings.max_frame_bytes, settings.max_depth)
-        self._slots = asyncio.Semaphore(_PAGES_AT_ONCE)
+        self.page_slots = asyncio.Semaphore(_PAGES_AT_ONCE)
+        self.budget = Budget(settings.max_buffered_bytes)
+        self.sharing = Sharing(self.budget)
 
     async def state(self, session: str) -> Session:
-        look, _ = await self.look(session, None, whole=True)
-        return await self.describe(session, look, whole=True)
+        """Without its last ending. It never waits for readers' memory."""
+        found, _ = await self.look(session, None, whole=True)
+        found.ending = None
+        return await self.describe(session, found, whole=True, shared=False)
 
-    async def describe(self, session: str, look: Look, *, whole: bool) -> Session:
-        state = look.session()
+    async def describe(self, session: str, found: Snapshot, *, whole: bool, shared: bool = True) -> Session:
+        state = found.session()
         if state.bare and whole:
-            await self._read_turn_off_frames(session, state)
+            ledger, kept = await self.ledger_at(session, state.tail)
+            state.turn, state.ending = ledger.turn, kept.get(ledger.ending or 0, b"")
+            state.pending = [kept[position] for position in ledger.pending.values()]
+        elif whole:
+            await self._add_frames(session, state, found, shared)
         return state
 
+    async def _add_frames(self, session: str, state: Session, found: Snapshot, shared: bool) -> None:
+        pointers = [*found.pending, *([found.ending] if found.ending else [])]
+        texts: dict[Position, bytes] = {each.offset: each.frame.encode() for each in pointers if each.frame}
+        if elsewhere := [each for each in pointers if each.frame is None]:
+            offsets, size = tuple(each.offset for each in elsewhere), sum(each.bytes for each in elsewhere)
+
+            async def fetch() -> Batch:
+                raw = await self.fetch(session, offsets, size)
+                return Batch(0, [Entry(from_entry_id(at), fields[1], 0, fields[7]) for at, fields in raw])
+
+            state.shared = await (self.sharing.get((session, offsets), size, fetch) if shared else fetch())
+            texts |= {entry.position: entry.frame for entry in state.shared.entries}
+        state.pending = [texts[each.offset] for each in found.pending if each.offset in texts]
+        state.ending = texts.get(found.ending.offset, b"") if found.ending else b""
+
     async def look(
-        self, session: str, after: Position | None, *, whole: bool, through: bytes = b"+", count: int = 0
-    ) -> tuple[Look, list[RawEntry]]:
-        """One atomic read. A turn that it finds overdue is ended first."""
-        keys = self._keys.session(session)
-        cursor = b"" if after is None else to_entry_id(after)
-        script: Command = ("EVALSHA", _LOOK, 2, keys.log, keys.state, cursor, int(whole))
-        page: Command = ("XRANGE", keys.log, b"(" + cursor, through, "COUNT", count)
+        self,
+        session: str,
+        after: Position | None,
+        *,
+        whole: bool,
+        room: int = 0,
+        wary: bool = False,
+        through: int | None = None,
+    ) -> tuple[Snapshot, list[RawEntry]]:
+        """One atomic read, with the entries `through` an offset or else `room` bytes of them.
+
+        A turn that it finds overdue is ended first. With `wary`, the state's notes of sizes are not believed.
+        """
+        cursor = None if after is None else to_entry_id(after).decode()
+        request = {"whole": whole, "room": room, "wary": wary} | ({"cursor": cursor} if cursor else {})
         for settled in (False, True):
-            if count and cursor:
-                async with self._slots:
-                    packed, entries = await self._with_page(keys.slot, script, page)
-            else:
-                [packed], entries = await self._connections.call("read", keys.slot, script), []
-            look = _unpack(packed)
-            if settled or not (look.kind == "evicted" or (look.due is not None and look.due <= look.now)):
+            packed, entries = await self._look(session, request, through)
+            found = _unpack(packed)
+            if settled or not (found.kind == "evicted" or (found.due is not None and found.due <= found.now)):
                 break
             try:
                 await self._writes.settle(session)
             except RelayError as error:
-                if not is_passing(error):  # a Redis that refuses writes can still be read
+                if status(error) < 500:  # a Redis that refuses writes can still be read
                     raise
-        if look.kind in ("scripted", "bare"):
-            return look, entries
-        if look.kind == "evicted":
+        if found.kind in ("scripted", "bare"):
+            return found, entries
+        if found.kind == "evicted":
             raise RelayError("unavailable", "Redis is evicting keys; it must run with noeviction")
-        code = {"missing": "not_found", "deleted": "deleted", "newer": "newer_format"}[look.kind]
-        raise refusal(code, session, look.format)
+        code = {"missing": "not_found", "deleted": "deleted", "newer": "newer_format"}[found.kind]
+        raise refusal(code, session, found.format)
 
-    async def _with_page(self, slot: int, script: Command, page: Command) -> tuple[bytes, list[RawEntry]]:
-        try:
-            reply = (await self._connections.call("read", slot, ("MULTI",), script, page, ("EXEC",)))[-1]
-        except RelayError as error:
-            if error.code != "redis_full":
-                raise
-            # A full Redis queues nothing in a transaction, not even a read. Through Lua a page is slower.
-            [reply] = await self._connections.call("read", slot, (*script, page[3], page[5]))
-        return (reply, []) if isinstance(reply, bytes) else (reply[0], reply[1])
+    async def _look(self, session: str, request: dict[str, Any], through: int | None) -> Sequence[Any]:
+        keys, call = self._keys.session(session), self._connections.call
+        script: Command = ("EVALSHA", _LOOK, 2, keys.log, keys.state)
+        if through:
+            look = (*script, _pack(request | {"through": through}))
+            page = ("XRANGE", keys.log, "(" + request["cursor"], to_entry_id(through))
+            try:
+                (packed, _), entries = (await call("read", keys.slot, ("MULTI",), look, page, ("EXEC",)))[-1]
+                return packed, entries
+            except RelayError as error:
+                if error.code != "redis_full":  # which queues nothing in a transaction, not even a read
+                    raise
+        reply: Sequence[Any] = (await call("read", keys.slot, (*script, _pack(request))))[0]
+        return reply
+
+    async def fetch(self, session: str, positions: Sequence[Position], size: int) -> list[RawEntry]:
+        """Those of these entries that the log has. `size` is about their bytes."""
+        keys = self._keys.session(session)
+        commands = [("XRANGE", keys.log, at, at) for at in map(to_entry_id, positions)]
+        found = await self._connections.call("read", keys.slot, *commands, size=size)
+        return [entry for entries in found for entry in entries]
 
     async def have_entries(self, cursors: Sequence[tuple[str, Position]]) -> list[bool]:
         """For each session and cursor, whether an entry follows. So does an error: a full read will tell."""
@@ -184,7 +239,7 @@ class Log:
                 return (await self._just_before(session, before) if before and 0 < step == count else 0), end
             cursor = from_entry_id(raw[0][0])
             end = cursor if step == 0 else end
-            if count is None or not (turn := await self.turn_at(session, cursor, raw[0])):
+            if count is None or not (turn := await self._turn_after(session, raw[0])):
                 return 0, end
             before = abs(turn)
         return cursor, end
@@ -192,62 +247,53 @@ class Log:
     async def _just_before(self, session: str, position: Position) -> Position:
         """The cursor from which that entry comes with no gap, or 0 if it has been trimmed too."""
         raw = await self._back(session, to_entry_id(position), 1)
-        return unspell(raw[0][1][3]) if raw and _is_scripted(raw[0][1]) else 0
+        return unspell(raw[0][1][3]) if raw and is_scripted(raw[0][1]) else 0
 
-    async def turn_at(self, session: str, position: Position, raw: RawEntry | None = None) -> int:
-        """The turn after the entry at `position`."""
-        if raw and _is_scripted(raw[1]):
+    async def _turn_after(self, session: str, raw: RawEntry) -> int:
+        if is_scripted(raw[1]):
             return int(raw[1][5])
-        state = Session(position, 0)
-        await self._read_turn_off_frames(session, state)
-        return state.turn
+        return (await self.ledger_at(session, from_entry_id(raw[0])))[0].turn
 
-    async def _read_turn_off_frames(self, session: str, state: Session) -> None:
-        """Go back through bare entries to the ending before the last turn, and fold from there."""
-        trail: list[tuple[int, frames.Frame]] = []
-        started, turn = False, 0
-        async for entry_id, fields in self._backwards(session, state.tail):
-            if _is_scripted(fields):
-                turn = int(fields[5])
-                break
-            frame = self.check_bare(fields)
-            if frame.mark == turns.END and started:
-                state.ending = frame.data
-                break
-            offset = int(from_entry_id(entry_id))
-            if frame.mark in (turns.PROMPT, turns.RUNNING, turns.CONTENT):
-                if started and trail[-1][1].mark == turns.RUNNING:
-                    trail.pop()
-                started = True
-                trail.append((offset, frames.Frame(b"", turns.RUNNING)))
-            elif frame.mark in (turns.END, turns.ASK, turns.ANSWER):
-                trail.append((offset, frame))
-        pending: dict[str, bytes] = {}
-        for offset, frame in reversed(trail):
-            turn, mark = turns.fold(turn, frame.mark, offset)
-            if frame.mark == turns.END:
-                state.ending, pending = frame.data if mark == turns.END else state.ending, {}
-            elif mark == turns.ASK:
-                pending[frame.key] = frame.data
-            elif mark == turns.ANSWER:
-                pending.pop(frame.key, None)
-        state.turn, state.pending = turn, list(pending.values())
+    async def ledger_at(self, session: str, position: Position) -> tuple[Ledger, dict[Position, bytes]]:
+        """The state after a bare entry, and the frames that it may point to.
 
-    async def _backwards(self, session: str, position: Position) -> AsyncIterator[RawEntry]:
-        start, count = to_entry_id(position), 1
-        while raw := await self._back(session, start, count):
+        This goes back to a sure ending before the last turn, and folds from there.
+        """
+        trail: list[tuple[Position, frames.Frame]] = []
+        started, ledger = False, Ledger()
+        async for entry_id, fields in self.backwards(session, to_entry_id(position)):
+            if is_scripted(fields):
+                ledger = Ledger(int(fields[5]))
+                break
+            frame, at = self.check_bare(fields), from_entry_id(entry_id)
+            if frame.mark not in (turns.ASK, turns.END):
+                frame.data = b""
+            if frame.mark == turns.CONTENT and trail and trail[-1][1].mark == turns.CONTENT:
+                trail.pop()
+            if frame.key or frame.mark in (turns.PROMPT, turns.RUNNING, turns.CONTENT):
+                trail.append((at, frame))
+            if frame.mark == turns.END and not frame.id and started:
+                ledger.ending = at
+                break
+            started |= frame.mark in (turns.PROMPT, turns.RUNNING, turns.CONTENT)
+        for at, frame in reversed(trail):
+            ledger.fold(frame, at)
+        return ledger, {at: frame.data for at, frame in trail}
+
+    async def backwards(self, session: str, start: bytes, stop: bytes = b"-") -> AsyncIterator[RawEntry]:
+        """A scripted entry has the size of its frame in place of the frame."""
+        count = 1
+        while raw := await self._back(session, start, count, stop):
             for entry in raw:
                 yield entry
-            start, count = b"(" + raw[-1][0], next_count(raw)
+            start, count = b"(" + raw[-1][0], min(count * 32, _BACK_ENTRIES)
 
-    async def _back(self, session: str, start: bytes, count: int) -> list[RawEntry]:
+    async def _back(self, session: str, start: bytes, count: int, stop: bytes = b"-") -> list[RawEntry]:
         if start == b"(0-0":
             return []
         keys = self._keys.session(session)
-        [raw] = await self._connections.call(
-            "read", keys.slot, ("XREVRANGE", keys.log, start, "-", "COUNT", count)
-        )
-        return list(raw)
+        command = ("EVALSHA", _BACK, 1, keys.log, start, stop, count)
+        return list((await self._connections.call("read", keys.slot, command))[0])
 
     def check_bare(self, fields: list[bytes]) -> frames.Frame:
         text = dict(zip(fields[::2], fields[1::2], strict=True)).get(b"frame")
@@ -259,12 +305,5 @@ class Log:
             return frames.Frame(error.detail.encode(), turns.INVALID)
 
 
-def _is_scripted(fields: list[bytes]) -> bool:
+def is_scripted(fields: list[bytes]) -> bool:
     return len(fields) > 7 and fields[6] == b"mark" and fields[2] == b"prev"
-
-
-def next_count(raw: list[RawEntry]) -> int:
-    """As many entries as should fill a page, to judge by a sample of these."""
-    sample = raw[:: max(1, len(raw) // 16)]
-    size = sum(len(value) for _, fields in sample for value in fields) // len(sample)
-    return max(1, min(PAGE_BYTES // max(size, 1), PAGE_ENTRIES, len(raw) * 32))

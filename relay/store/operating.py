@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from typing import Any
 
+from relay.protocol.entries import Session
 from relay.protocol.errors import RelayError, is_passing
 from relay.protocol.names import check_name
 from relay.store import Store, listing
@@ -14,9 +15,15 @@ from relay.store.health import footprint
 _SLOTS = 16384
 
 
+def document(session: str, state: Session) -> dict[str, Any]:
+    """A command has not had Redis for a whole lease, so it cannot end an overdue turn as a replica would."""
+    overdue = state.due_in is not None and state.due_in <= 0
+    return listing.document(session, state) | {"running": state.turn > 0 and not overdue, "overdue": overdue}
+
+
 async def inspect(store: Store, session: str) -> dict[str, Any]:
     state, size = await store.log.state(session), await footprint(store, session)
-    return listing.document(session, state) | {
+    return document(session, state) | {
         "agent": state.agent or None,
         "bare": state.bare,
         "waitingForWorker": state.waiting,

@@ -6,7 +6,6 @@ therefore only a hint: a worker checks it against the log, and the turn's lease 
 
 import asyncio
 import contextlib
-import math
 import time
 from collections.abc import Awaitable, Callable, Collection
 from typing import Any
@@ -15,12 +14,12 @@ import msgspec
 
 from relay.protocol.appends import Ack
 from relay.protocol.errors import RelayError, is_passing
-from relay.settings import Settings
+from relay.settings import Settings, milliseconds
 from relay.store import Store, pools, scripts
 from relay.store.keys import slot_of
 from relay.store.link import Command
 
-_TAKE = scripts.load("take", flags="allow-oom")
+_TAKE = scripts.load("take", "allow-oom")
 _GROUP = "workers"
 _APPEND_SECONDS = 4.0
 """How long a ticket is kept for a prompt that the log does not show."""
@@ -44,7 +43,7 @@ class Queue:
             for name in ("queue", "workers", f"live:{store.connections.address.database}")
         )
         self._slot = slot_of(self._queue)
-        self._retention_ms = math.ceil(settings.retention * 1000)
+        self._retention_ms = milliseconds(settings.retention)
 
     async def submit(self, session: str, prompt_id: str, append: Callable[[], Awaitable[Ack]]) -> Ack:
         """Queue a prompt, `append` it to the log, and ring for a worker."""
@@ -73,7 +72,7 @@ class Queue:
 
     async def take(self, worker: str, *, has_room: bool, skip: Collection[str]) -> Ticket | None:
         """The worker's next ticket, which is its own until it is dropped. Any call shows it to be alive."""
-        alive_ms = math.ceil(self._settings.lease / 3 * 1000)
+        alive_ms = milliseconds(self._settings.lease / 3)
         taken = await self._take(worker=worker, alive_ms=alive_ms, has_room=has_room, skip=list(skip))
         return _ticket(*taken) if taken else None
 

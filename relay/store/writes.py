@@ -1,7 +1,6 @@
 """Changes to a session. Each is one call of append.lua."""
 
 import hashlib
-import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -11,17 +10,19 @@ from relay.protocol import turns
 from relay.protocol.appends import Ack, Writer
 from relay.protocol.errors import RelayError
 from relay.protocol.frames import Frame
-from relay.settings import Settings
+from relay.settings import Settings, milliseconds
 from relay.store import scripts
 from relay.store.connections import Connections
 from relay.store.index import Index
 from relay.store.keys import FORMAT, Keys
+from relay.store.retention import Retention
 
-_APPEND = scripts.load("common", "shortcut", "state", "append")
+_APPEND = scripts.load("append")
 # A full Redis refuses the script above before it runs. This one is for what must work even then.
-_APPEND_WHEN_FULL = scripts.load("common", "shortcut", "state", "append", flags="allow-oom")
+_APPEND_WHEN_FULL = scripts.load("append", "allow-oom")
 
-_SMALL_BYTES = 4096
+_WIND_DOWN_BYTES = 1024 * 1024
+_CANCEL_BYTES = 4096  # a turn has one ending and a request one answer, but a cancel can be repeated
 _FOR_EVER_MS = 10**12
 
 ANY_TURN = 0
@@ -38,6 +39,7 @@ _REFUSALS = {
     "not_found": "there is no session {session}",
     "not_pending": "session {session} has no such pending request; it may have been answered",
     "redis_full": "Redis is full (maxmemory); nothing was stored",
+    "too_many_pending": f"session {{session}} would have over {turns.MAX_PENDING} pending requests",
     "turn_ended": "that turn is not running in session {session}",
     "turn_running": "a turn is running in session {session}",
 }
@@ -45,7 +47,7 @@ _REFUSALS = {
 
 def refusal(code: str, session: str, detail: str = "") -> RelayError:
     message = _REFUSALS[code].format(session=repr(session), detail=detail)
-    return RelayError("turn_ended" if code == "fenced" else code, message)
+    return RelayError({"fenced": "turn_ended", "too_many_pending": "too_large"}.get(code, code), message)
 
 
 class Once(msgspec.Struct):
@@ -56,16 +58,18 @@ class Once(msgspec.Struct):
 
 
 class _Request(msgspec.Struct, omit_defaults=True, kw_only=True):
-    op: Literal["append", "settle", "close", "delete"]
+    op: Literal["append", "settle", "close", "delete", "leave"]
     create: Literal["if_missing", "never", "only"]
     channel: str = ""
-    retention_ms: int
+    retention_ms: int = 0
+    at_least: bool = False
     max_frames: int
     lease_ms: int
     timeout_ms: int
     cancel_ms: int
     steady_ms: int = -1
     keys: dict[int, str] | None = None
+    ids: dict[int, str] | None = None
     turn: int | None = None
     digest: str | None = None
     full: bool = False
@@ -95,30 +99,30 @@ class _Answer(msgspec.Struct):
     created: bool = False
     updated: int = 0
     endings: list[str] = []
+    retention_ms: int = 0
 
 
 _pack = msgspec.msgpack.Encoder().encode
 _unpack = msgspec.msgpack.Decoder(_Answer).decode
 
 
-def _ms(seconds: float) -> int:
-    return math.ceil(seconds * 1000)
-
-
 class Writes:
-    def __init__(self, connections: Connections, keys: Keys, index: Index, settings: Settings) -> None:
+    def __init__(
+        self, connections: Connections, keys: Keys, index: Index, retention: Retention, settings: Settings
+    ) -> None:
         self._connections = connections
         self._keys = keys
         self._index = index
+        self._retention = retention
         self._settings = settings
         self._usual = _Request(
             op="append",
             create="never",
-            retention_ms=_ms(settings.retention),
+            at_least=not retention.given,
             max_frames=settings.max_frames,
-            lease_ms=_ms(settings.lease),
-            timeout_ms=_ms(settings.turn_timeout),
-            cancel_ms=_ms(settings.cancel_timeout),
+            lease_ms=milliseconds(settings.lease),
+            timeout_ms=milliseconds(settings.turn_timeout),
+            cancel_ms=milliseconds(settings.cancel_timeout),
         )
 
     async def append(
@@ -136,7 +140,7 @@ class Writes:
             request.writer, request.number, request.name = writer.id, writer.number, writer.name
             request.hole, request.heard = writer.hole, writer.heard
             if writer.lease:
-                request.hold, request.lease_ms = True, _ms(writer.lease)
+                request.hold, request.lease_ms = True, milliseconds(writer.lease)
             if writer.lease or any(frame.mark in (turns.PROMPT, turns.RUNNING) for frame in frames):
                 request.steady_ms = _FOR_EVER_MS  # the next to take the lease need not wait for a replica
         return await self._run(session, request, frames, once)
@@ -149,7 +153,7 @@ class Writes:
     ) -> Ack:
         """Start a turn that waits for a worker. `only_replay` answers a repeat and refuses all else."""
         exclusive = "replay" if only_replay else "if_idle"
-        request = self._request(exclusive=exclusive, queue_ms=_ms(self._settings.queue_timeout))
+        request = self._request(exclusive=exclusive, queue_ms=milliseconds(self._settings.queue_timeout))
         return await self._run(session, request, [frame], once)
 
     async def cancel(self, session: str, frame: Frame, turn: int = ANY_TURN) -> Ack:
@@ -157,7 +161,12 @@ class Writes:
 
     async def reply(self, session: str, frame: Frame, turn: int | None) -> Ack:
         """Answer a request that is still pending."""
-        return await self._run(session, self._request(answers=True, turn=turn), [frame])
+        answer = Frame(frame.data, turns.ANSWER, frame.key)
+        return await self._run(session, self._request(answers=True, turn=turn), [answer])
+
+    async def leave(self, session: str, writer: str) -> None:
+        """Forget a numbered writer that will send nothing more, and has no request on its way."""
+        await self._run(session, self._request(op="leave", writer=writer))
 
     async def settle(self, session: str) -> None:
         """End an overdue turn, and rebuild a state that was evicted."""
@@ -176,15 +185,17 @@ class Writes:
     async def _run(
         self, session: str, request: _Request, frames: Sequence[Frame] = (), once: Once | None = None
     ) -> Ack:
+        await self._retention.refresh()
+        request.retention_ms = self._retention.ms
         try:
             answer = await self._call(_APPEND, session, request, frames, once)
         except RelayError as error:
-            if error.code != "redis_full" or not all(map(_winds_down, frames)) or len(frames) > 1:
+            if error.code != "redis_full" or not _may_wind_down(frames):
                 raise
             request.full = True
             answer = await self._call(_APPEND_WHEN_FULL, session, request, frames, once)
         if answer.updated and not answer.replayed:
-            self._index.touch(session, answer.updated, answer.endings)
+            self._index.touch(session, answer.updated, answer.endings, answer.retention_ms)
             if answer.created:
                 await self._index.flush()
         if answer.refused == "behind":
@@ -200,7 +211,7 @@ class Writes:
             answer.heard,
             answer.after,
             answer.replayed,
-            self._settings.retention,
+            (answer.retention_ms or request.retention_ms) / 1000,
         )
 
     async def _call(
@@ -213,15 +224,21 @@ class Writes:
             request.digest = hashlib.sha256(once.request).hexdigest()[:32]
         request.channel = keys.live.decode()
         request.keys = {number: frame.key for number, frame in enumerate(frames, 1) if frame.key} or None
+        request.ids = {number: frame.id for number, frame in enumerate(frames, 1) if frame.id} or None
         request.steady_ms = max(request.steady_ms, int(self._connections.steady_for(keys.slot) * 1000))
         marks = b"".join([frame.mark for frame in frames])
         command = ("EVALSHA", script, len(names), *names, _pack(request), marks, *[f.data for f in frames])
         # A renewal stores nothing to wait for, and must not fail for want of a replica.
         renews = request.op == "settle" or (request.writer is not None and not frames and not request.turn)
         replicas = 0 if renews else self._settings.min_replicas
-        [packed] = await self._connections.call("write", keys.slot, command, replicas=replicas)
+        size = sum([len(frame.data) for frame in frames])
+        [packed] = await self._connections.call("write", keys.slot, command, replicas=replicas, size=size)
         return _unpack(packed)
 
 
-def _winds_down(frame: Frame) -> bool:
-    return frame.mark in (turns.END, turns.CANCEL) and len(frame.data) <= _SMALL_BYTES
+def _may_wind_down(frames: Sequence[Frame]) -> bool:
+    """Whether these could answer, cancel or end a turn. The script sees if they do."""
+    marks = {frame.mark for frame in frames}
+    fits = sum(len(frame.data) for frame in frames if frame.mark != turns.CANCEL) <= _WIND_DOWN_BYTES
+    cancels = sum(len(frame.data) for frame in frames if frame.mark == turns.CANCEL)
+    return fits and cancels <= _CANCEL_BYTES and (turns.END in marks or marks <= {turns.ANSWER, turns.CANCEL})

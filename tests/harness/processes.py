@@ -121,8 +121,9 @@ class Redis(Process):
     def __init__(self, folder, **config):
         self.port = config.pop("port", None) or free_port()
         self.url = f"redis://127.0.0.1:{self.port}"
+        program = config.pop("program", None) or redis_server()
         config = {"bind": "127.0.0.1", "port": self.port, "save": "", **config}
-        super().__init__([redis_server(), *flags(**config)], folder)
+        super().__init__([program, *flags(**config)], folder)
         self.client = redis.Redis(
             "127.0.0.1",
             self.port,

@@ -7,9 +7,13 @@ from tests.harness.processes import free_port
 
 
 class Proxy:
-    """`lose_reply(data)` says whether to cut a connection instead of passing those bytes back."""
+    """`lose_reply(data)` says whether to cut a connection instead of passing those bytes back.
 
-    def __init__(self, upstream_port, lose_reply=lambda data: False):
+    With `rate`, all connections share that many bytes a second.
+    """
+
+    def __init__(self, upstream_port, lose_reply=lambda data: False, rate=None):
+        self.rate, self._wire = rate, asyncio.Lock()
         self.upstream_port, self.lose_reply = upstream_port, lose_reply
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
@@ -61,6 +65,9 @@ class Proxy:
                 if lose(data):
                     self.lost += 1
                     break
+                if self.rate:
+                    async with self._wire:
+                        await asyncio.sleep(len(data) / self.rate)
                 if writer not in self._silenced:
                     writer.write(data)
                     await writer.drain()

@@ -34,6 +34,18 @@ def ask(id=7):
     return {"jsonrpc": "2.0", "id": id, "method": "session/request_permission", "params": params}
 
 
+def call(id, method="session/set_mode"):
+    return {"jsonrpc": "2.0", "id": id, "method": method, "params": {"sessionId": "s", "modeId": "plan"}}
+
+
+def result(id, **members):
+    return {"jsonrpc": "2.0", "id": id, "result": members}
+
+
+def error(id):
+    return {"jsonrpc": "2.0", "id": id, "error": {"code": -32602, "message": "No"}}
+
+
 def lines(frames):
     return b"\n".join(frame if isinstance(frame, bytes) else json.dumps(frame).encode() for frame in frames)
 

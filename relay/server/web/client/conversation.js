@@ -1,12 +1,13 @@
 // The reducer: a conversation and an event in, the next conversation out. It changes neither.
 
-import { endingOf, isAsk, objectsIn, stringOr, updateOf } from "./frames.js";
+import { endingOf, isAsk, isCall, objectsIn, senderOf, stringOr, updateOf } from "./frames.js";
 import { addChunk, message, putMessage, putTool } from "./items.js";
 
 const emptyConversation = Object.freeze({
   items: Object.freeze([]),
   plan: Object.freeze([]),
   pending: Object.freeze([]),
+  calls: Object.freeze([]),
   info: Object.freeze({}),
   running: false,
   turn: null,
@@ -19,6 +20,7 @@ const SPEAKERS = new Map([
   ["agent_message", "agent"],
   ["agent_thought", "thought"],
 ]);
+const MAX_CALLS = 64;
 const TOOL_UPDATES = new Set(["tool_call", "tool_call_update", "tool_call_content_chunk"]);
 const INFO_UPDATES = /^(available_commands|config_option|current_mode|session_info|usage)_update$/;
 
@@ -46,14 +48,22 @@ function changesBy(event, conversation) {
 }
 
 function changesByFrame({ id: key, offset, frame }, conversation) {
-  const { items, pending, running, turn } = conversation;
+  const { items, pending, running, turn, calls = [] } = conversation;
   const update = updateOf(frame);
   const ending = endingOf(frame);
   const start = { running: true, turn: turn ?? offset, stopReason: null };
+  const answer = frame.method === undefined && changesByResponse(frame, ending, { items, pending, calls });
+  if (answer) return answer;
   if (ending) {
     if (!running && items.at(-1)?.type === "ending") return {};
-    const ended = [...closeRequests(items, () => true), { type: "ending", key, turn, ...ending }];
-    return { items: ended, pending: [], running: false, turn: null, stopReason: ending.stopReason };
+    return {
+      items: [...closeRequests(items, () => true), { type: "ending", key, turn, ...ending }],
+      pending: [],
+      calls: calls.filter(({ method }) => method !== "session/prompt"),
+      running: false,
+      turn: null,
+      stopReason: ending.stopReason,
+    };
   }
   if (update?.sessionUpdate === "state_update") return update.state === "running" ? start : {};
   if (update) return changesByUpdate(key, update, conversation);
@@ -62,16 +72,29 @@ function changesByFrame({ id: key, offset, frame }, conversation) {
       { type: "user", key, messageId: null, prompt: true },
       objectsIn(frame.params?.prompt),
     );
-    return { ...start, items: [...items, prompt] };
+    const counts = !running || calls.some((call) => call.ownsTurn);
+    return { ...start, items: [...items, prompt], calls: counts ? addCall(calls, frame, !running) : calls };
   }
   if (isAsk(frame)) return { items: [...items, request(key, frame)], pending: [...pending, frame] };
-  if (frame.method === undefined) {
-    const answered = ({ id }) => id === frame.id;
-    return {
-      items: closeRequests(items, answered, frame.result),
-      pending: pending.filter((ask) => !answered(ask)),
-    };
-  }
+  return { calls: addCall(calls, frame, false) };
+}
+
+/** As in the relay: a response answers the client's open call, or else the agent's request. Null if it ends the turn. */
+function changesByResponse(frame, ending, { items, pending, calls }) {
+  const sender = senderOf(frame);
+  const answered = ({ id }) => id === frame.id;
+  const call = calls.find(answered);
+  if (ending && (sender || call?.ownsTurn || !(call || pending.some(answered)))) return null;
+  if (call && !call.ownsTurn && sender !== "client") return { calls: calls.filter((each) => each !== call) };
+  if (sender === "agent") return {};
+  return { items: closeRequests(items, answered, frame.result), pending: pending.filter((ask) => !answered(ask)) };
+}
+
+function addCall(calls, frame, ownsTurn) {
+  const { id, method } = frame;
+  if (!isCall(frame) || calls.some((call) => call.ownsTurn && call.id === id)) return calls;
+  const all = [...calls.filter((call) => call.id !== id), { id, method, ownsTurn }];
+  return all.filter((call, place) => call.ownsTurn || place >= all.length - MAX_CALLS);
 }
 
 function changesByUpdate(key, update, conversation) {

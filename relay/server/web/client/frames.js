@@ -5,7 +5,8 @@ const objectsIn = (value) => (Array.isArray(value) ? value.filter(isObject) : []
 const stringOr = (value, fallback) => (typeof value === "string" ? value : fallback);
 
 const CLIENT_METHODS =
-  /^(initialize|authenticate|logout|auth\/log(in|out)|session\/(prompt|cancel|new|load|resume|fork|list|close|delete|set_(mode|model|config_option)))$/;
+  /^(initialize|authenticate|logout|providers\/(list|set|disable)|auth\/log(in|out)|session\/(prompt|cancel|new|load|resume|fork|list|close|delete|set_(mode|model|config_option)))$/;
+const ANSWERS = ["outcome", "action", "content", "terminalId", "output", "exitCode", "signal"];
 
 /** The frame's session update, or null. */
 function updateOf({ method, params }) {
@@ -44,4 +45,17 @@ function isAsk({ id, method }) {
   );
 }
 
-export { endingOf, isAsk, isObject, objectsIn, stringOr, updateOf };
+/** Whether the client asks something, and waits for the answer. */
+function isCall({ id, method }) {
+  return id != null && method !== "session/cancel" && CLIENT_METHODS.test(method);
+}
+
+/** Who has sent a response, if it shows: "agent", "client" or null. Each side numbers its own requests. */
+function senderOf({ result, error }) {
+  if (error != null || !isObject(result)) return null;
+  if ("stopReason" in result) return "agent";
+  if (ANSWERS.some((name) => name in result)) return "client";
+  return "messageId" in result ? "agent" : null;
+}
+
+export { endingOf, isAsk, isCall, isObject, objectsIn, senderOf, stringOr, updateOf };

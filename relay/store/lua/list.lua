@@ -1,8 +1,11 @@
 -- One step of listing sessions, last updated first.
 --
--- ARGV: the request (see index.py).
+-- KEYS: sessions by time, sessions by name. ARGV: the request (see index.py).
 -- Returns the sessions found and, unless the list is at its end, the last session looked at and its time.
 
+local PERIODS, label = require('index').PERIODS, require('index').label
+
+local by_time, by_name = KEYS[1], KEYS[2]
 local request = cmsgpack.unpack(ARGV[1])
 local ids, prefixes, limit = request.ids, request.prefixes, request.limit
 

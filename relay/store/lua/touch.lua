@@ -1,8 +1,18 @@
 -- Note in the index that sessions were updated, count their endings, and forget sessions that have expired.
 --
+-- KEYS: sessions by time, sessions by name, totals.
 -- ARGV: retention in ms, the endings as a msgpack map, then a time and a session for each.
 
-local totals = KEYS[3]
+local index = require('index')
+local PERIODS, label = index.PERIODS, index.label
+
+local by_time, by_name, totals = KEYS[1], KEYS[2], KEYS[3]
+local denial = require('rights').denial({
+  {'ZADD', by_time, '0', ''}, {'ZREM', by_time, ''}, {'ZRANGE', by_time, '0', '0'}, {'PEXPIRE', by_time, '1'},
+  {'HINCRBY', totals, '', '1'}, {'HGET', totals, ''}, {'HSET', totals, '', ''},
+})
+if denial then return denial end
+local now = require('clock').ms
 
 for i = 3, #ARGV, 2 do
   local name = ARGV[i + 1]
@@ -23,6 +33,7 @@ end
 -- Writers may differ in retention, and only the longest is safe to go by.
 local retention = math.max(tonumber(ARGV[1]), tonumber(redis.call('HGET', totals, 'retention')) or 0)
 redis.call('HSET', totals, 'retention', retention)
-local oldest = redis.call('TIME')[1] * 1000 - retention
-for _, name in ipairs(redis.call('ZRANGE', by_time, '-inf', oldest, 'BYSCORE', 'LIMIT', 0, 1000)) do forget(name) end
+for _, name in ipairs(redis.call('ZRANGE', by_time, '-inf', now - retention, 'BYSCORE', 'LIMIT', 0, 1000)) do
+  index.forget(by_time, by_name, name)
+end
 for _, key in ipairs(KEYS) do redis.call('PEXPIRE', key, retention) end

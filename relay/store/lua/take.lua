@@ -9,8 +9,12 @@ local me, GROUP = request.worker, 'workers'
 local SCAN = 1000
 local UNTOUCHED_MS = 1000 -- a worker with room acts on an entry at once
 
-local clock = redis.call('TIME')
-local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+local now = require('clock').ms
+
+local denial = require('rights').denial({
+  {'ZADD', workers, '0', ''}, {'ZREM', workers, ''}, {'PEXPIRE', workers, '1'}, {'SPUBLISH', request.channel, ''},
+})
+if denial then return denial end
 
 if redis.call('EXISTS', queue) == 0 or #redis.call('XINFO', 'GROUPS', queue) == 0 then
   redis.call('XGROUP', 'CREATE', queue, GROUP, 0, 'MKSTREAM')
@@ -35,8 +39,7 @@ end
 
 -- The worker that an entry must still wait for, if any: the one that has the session's context.
 local function home_of(entry)
-  local fields = {}
-  for i = 1, #entry[2], 2 do fields[entry[2][i]] = entry[2][i + 1] end
+  local fields = require('entries').fields_of(entry[2])
   local waited = now - tonumber(string.match(entry[1], '%d+'))
   return waited < (tonumber(fields.stay_ms) or 0) and fields.home and is_alive(fields.home) and fields.home
 end

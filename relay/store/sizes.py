@@ -1,0 +1,12 @@
+"""The sizes by which writers note a log's frames and readers page through them, in Python and in Lua."""
+
+PAGE_BYTES = 256 * 1024
+"""A page has this much of small frames at most, and as much of large ones."""
+SMALL_PAGE_BYTES = 16 * 1024
+"""A reader's first page, and each page while memory is short."""
+LARGE_BYTES = 8 * 1024
+"""A larger frame is listed in the session's state. Storage format 1 fixes this."""
+SHARED_BYTES = 64 * 1024
+"""A larger frame is a page of its own, which is fetched once for all who read it at the time."""
+ENTRY_BYTES = 40
+"""What an entry counts for besides its frame."""
