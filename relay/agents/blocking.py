@@ -1,27 +1,28 @@
 """The async publisher on a thread of its own, so that a caller who blocks does not stop the lease."""
 
-import atexit
 import contextlib
+import functools
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
-
-from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from relay.agents.publisher import Filter, Message, Model, Publisher
 from relay.agents.turn import ALLOW_OR_REJECT, Turn
 from relay.client.http import Token
+from relay.client.portal import Portal
 
 
 class BlockingTurn:
     """`Turn`, without `await`."""
 
-    def __init__(self, portal: BlockingPortal, turn: Turn) -> None:
-        self._call, self._turn = portal.call, turn
+    def __init__(self, portal: Portal, turn: Turn) -> None:
+        self._call, self._check, self._turn = portal.call, portal.check, turn
         self.session_id, self.id = turn.session_id, turn.id
         self.stop_reason: str | None = None
 
     @property
     def cancelled(self) -> bool:
+        self._check()  # a child of fork() would never see it change
         return self._turn.cancelled.is_set()
 
     @property
@@ -53,7 +54,7 @@ class BlockingTurn:
 
 
 class BlockingPublisher:
-    """`Publisher`, without `await`. It may be shared between threads."""
+    """`Publisher`, without `await`. It may be shared between threads, and used after `fork()`."""
 
     def __init__(
         self,
@@ -64,32 +65,46 @@ class BlockingPublisher:
         name: str | None = None,
         **settings: Any,
     ) -> None:
-        self._publisher = Publisher(url, token=token, filter=filter, name=name, **settings)
-        self._stack = contextlib.ExitStack()
-        self._portal = self._stack.enter_context(start_blocking_portal())
-        self._stack.enter_context(self._portal.wrap_async_context_manager(self._publisher))
-        # Left to the garbage collector at exit, closing would wait for a thread that is gone by then.
-        atexit.register(self.close)
-        self._stack.callback(atexit.unregister, self.close)
+        self._make = functools.partial(Publisher, url, token=token, filter=filter, name=name, **settings)
+        # By process. A child keeps its parent's, since collecting that would close what they share.
+        self._opened: dict[int, tuple[Portal, Publisher]] = {}
+        self._closed = False
+        self._here()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: Any) -> None:
-        self._stack.__exit__(*exception)
+        self._closed = True
+        if opened := self._opened.get(os.getpid()):
+            opened[0].__exit__(*exception)
 
     @contextlib.contextmanager
     def turn(self, session_id: str) -> Iterator[BlockingTurn]:
-        with self._portal.wrap_async_context_manager(self._publisher.turn(session_id)) as turn:
-            blocking = BlockingTurn(self._portal, turn)
+        portal, publisher = self._here()
+        with portal.within(publisher.turn(session_id)) as turn:
+            blocking = BlockingTurn(portal, turn)
             yield blocking
             turn.stop_reason = blocking.stop_reason
 
     def send(self, session_id: str, frame: Message) -> None:
-        self._portal.call(self._publisher.send, session_id, frame)
+        portal, publisher = self._here()
+        portal.call(publisher.send, session_id, frame)
 
     def flush(self) -> None:
-        self._portal.call(self._publisher.flush)
+        portal, publisher = self._here()
+        portal.call(publisher.flush)
 
     def close(self) -> None:
-        self._stack.close()
+        self.__exit__(None, None, None)
+
+    def _here(self) -> tuple[Portal, Publisher]:
+        """This process's own. It takes no lock, which a child could inherit while it is held."""
+        if self._closed:
+            raise RuntimeError("the publisher is closed")
+        if (pid := os.getpid()) not in self._opened:
+            publisher, portal = self._make(), Portal(finish_calls=True)
+            portal.enter_context(portal.within(publisher))
+            if self._opened.setdefault(pid, (portal, publisher))[0] is not portal:
+                portal.close()  # another thread was quicker
+        return self._opened[pid]

@@ -62,7 +62,7 @@ class Publisher:
         self._settings = Settings.from_env(**settings)
         self._limits = frames.Limits(self._settings.max_frame_bytes, self._settings.max_depth)
         self._filter = filter
-        self._name = name or f"{socket.gethostname()}:{os.getpid()}"
+        self._given_name = name
         self._target: Target = open_target(self._settings, token)
         self._target.on_trouble(self._check_all)
         self._buffer = Buffer(self._settings.publish_buffer_bytes)
@@ -126,6 +126,11 @@ class Publisher:
             await self._target.close()
 
     # The rest is for `Turn`, the tap and the worker.
+
+    @property
+    def _name(self) -> str:
+        """Not fixed at the start, since a publisher may be made before `fork()` and used after it."""
+        return self._given_name or f"{socket.gethostname()}:{os.getpid()}"
 
     @contextlib.asynccontextmanager
     async def _open(self, turn: Turn, prompted: int | None) -> AsyncIterator[Any]:

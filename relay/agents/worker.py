@@ -46,9 +46,8 @@ class Worker:
         self._settings = Settings.from_env(**settings | ({} if url is None else {"redis": url}))
         if self._settings.redis.startswith(("http://", "https://")):
             raise ValueError("a worker takes its prompts from Redis, so it needs a Redis URL, not a relay's")
-        self._name = f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(2)}"
         redis = self._settings.redis or embedded_url(self._settings)
-        self._publisher = Publisher(redis, filter=filter, name=self._name, **settings)
+        self._publisher = Publisher(redis, filter=filter, **settings)
         assert isinstance(self._publisher._target, RedisTarget)
         self._store = self._publisher._target.store
         self._queue = Queue(self._store, self._settings, agent)
@@ -69,6 +68,9 @@ class Worker:
         """
         if self._publisher._closed:
             raise RuntimeError("this worker has stopped; make a new one")
+        # Only now, so that children of `fork()` do not pass for one worker.
+        self._name = f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(2)}"
+        self._publisher._given_name = self._name
         async with self._metrics.served(self._settings):
             try:
                 await self._take_until_stopped(answer)

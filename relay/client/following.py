@@ -1,7 +1,6 @@
 """Follows a session over HTTP, through any number of reconnects."""
 
 import asyncio
-import atexit
 import contextlib
 import dataclasses
 import logging
@@ -11,10 +10,10 @@ from collections.abc import AsyncGenerator, Iterator
 from typing import Any, Literal
 
 import httpx2
-from anyio.from_thread import start_blocking_portal
 
 from relay.client.events import End, Event, Frame, Gap, Invalid, Live, Reset
 from relay.client.http import Api, Token, session_path
+from relay.client.portal import Portal
 from relay.protocol import frames, jsontext, turns
 from relay.protocol.errors import RelayError, is_passing
 from relay.protocol.ledger import Ledger
@@ -65,12 +64,7 @@ class follow:
 
     def __iter__(self) -> Iterator[Event]:
         events = self.__aiter__()
-        with contextlib.ExitStack() as stack:
-            portal = stack.enter_context(start_blocking_portal())
-            stack.callback(portal.call, portal.stop, True)
-            # Left to the garbage collector at exit, closing would wait for a thread that is gone by then.
-            atexit.register(stack.close)
-            stack.callback(atexit.unregister, stack.close)
+        with Portal(finish_calls=False) as portal:
             while (event := portal.call(_next, events)) is not None:
                 yield event
 
