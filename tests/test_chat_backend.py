@@ -5,13 +5,14 @@ import os
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 from tests.harness.processes import clean_env
 from tests.harness.streams import read, texts_of
-from tests.harness.talking import Chat, working
+from tests.harness.talking import Chat, new_pool, working
 from tests.harness.tools import ROOT, need
-from tests.harness.waiting import PATIENCE
+from tests.harness.waiting import PATIENCE, eventually
 
 
 def code_of(page, relay):
@@ -43,6 +44,30 @@ def test_chat_backend_works_as_the_page_says(stack):
     token = subprocess.check_output([sys.executable, "login.py"], **options).strip()
     said, _ = asyncio.run(Chat(relay, "ada:chat-1", token).say("Bye"))
     assert said == "So far you have said: Hello / I want a refund / Another refund / Bye "
+
+
+async def test_stop_does_not_wait_for_a_silent_model(redis, relay):
+    [code] = [block for block in code_of("chat-backend.md", relay) if block.startswith("# agent.py")]
+    agent, seen = {}, []
+    exec(code[: code.index("relay.Worker(")], agent)
+
+    async def silent(messages):
+        try:
+            seen.append("called")
+            yield await asyncio.Future()
+        finally:
+            seen.append("closed")
+
+    agent["model"] = silent
+    chat = await Chat.create(relay, pool := new_pool())
+    async with working(redis, pool, agent["answer"]):
+        await chat.prompt("Hello")
+        await eventually(lambda: seen)
+        started = time.monotonic()
+        await chat.must("cancel")
+        assert await chat.finish() == ("", "cancelled")
+        assert time.monotonic() - started < PATIENCE / 30
+    assert seen == ["called", "closed"]
 
 
 async def test_dataworks_conversation_works_as_the_page_says(redis, relay):

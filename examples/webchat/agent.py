@@ -7,9 +7,10 @@ from relay import Worker
 
 
 async def answer(turn):
-    for word in f"You said: {turn.prompt_text}".split():
-        await turn.text(word + " ")
-        await asyncio.sleep(0.1)
+    async with turn.until_cancelled():
+        for word in f"You said: {turn.prompt_text}".split():
+            await turn.text(word + " ")
+            await asyncio.sleep(0.1)
 
 
 Worker(os.environ.get("AGENT", "chat")).run(answer)

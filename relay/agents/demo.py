@@ -1,7 +1,6 @@
 """An agent that needs no model: it plays fixed turns, a word at a time, and touches no file."""
 
 import asyncio
-import contextlib
 import re
 from collections.abc import Awaitable, Callable
 
@@ -50,15 +49,11 @@ _VERDICTS = {
 }
 
 
-class _Stopped(Exception):
-    pass
-
-
 async def introduce(turn: Turn) -> None:
-    with contextlib.suppress(_Stopped):
-        await _say(turn, turn.thought, _THOUGHT)
+    async with turn.until_cancelled():
+        await _say(turn.thought, _THOUGHT)
         await _read(turn, "README.md")
-        await _say(turn, turn.text, _ANSWER)
+        await _say(turn.text, _ANSWER)
 
 
 async def answer(turn: PromptedTurn) -> None:
@@ -66,17 +61,17 @@ async def answer(turn: PromptedTurn) -> None:
     number = 1 + sum(message["role"] == "user" for message in await turn.history())
     if number == 1:
         await turn.update({"sessionUpdate": "session_info_update", "title": asked})
-    with contextlib.suppress(_Stopped):
+    async with turn.until_cancelled():
         thought = f"This is prompt {number}: “{asked}”. I have no model, so I will show what a turn can hold."
-        await _say(turn, turn.thought, thought)
+        await _say(turn.thought, thought)
         await _plan(turn, done=0)
         await _read(turn, "chat.js")
         await _plan(turn, done=1)
-        await _say(turn, turn.text, _EXPLANATION)
+        await _say(turn.text, _EXPLANATION)
         await _plan(turn, done=2)
         allowed = await _edit(turn)
         await _plan(turn, done=3)
-        await _say(turn, turn.text, _VERDICTS[allowed])
+        await _say(turn.text, _VERDICTS[allowed])
 
 
 async def _plan(turn: Turn, done: int) -> None:
@@ -91,8 +86,10 @@ async def _plan(turn: Turn, done: int) -> None:
 async def _read(turn: Turn, file: str) -> None:
     call = {"toolCallId": f"read-{turn.id}", "title": f"Read {file}", "kind": "read"}
     await turn.update({"sessionUpdate": "tool_call", **call, "status": "in_progress"})
-    await asyncio.sleep(_TOOL_SECONDS)
-    await _settle(turn, call["toolCallId"], "completed")
+    try:
+        await asyncio.sleep(_TOOL_SECONDS)
+    finally:  # a stopped turn must not leave its tool running
+        await _settle(turn, call["toolCallId"], "completed")
 
 
 async def _edit(turn: Turn) -> bool:
@@ -101,20 +98,19 @@ async def _edit(turn: Turn) -> bool:
     call_id = f"edit-{turn.id}"
     call = {"toolCallId": call_id, "title": "Edit chat.js", "kind": "edit", "content": [diff]}
     await turn.update({"sessionUpdate": "tool_call", **call, "status": "pending"})
-    choice = await turn.request_permission(call)
-    await _settle(turn, call_id, "completed" if choice == "allow" else "failed")
-    if turn.cancelled.is_set():
-        raise _Stopped
-    return choice == "allow"
+    allowed = False
+    try:
+        allowed = await turn.request_permission(call) == "allow"
+    finally:
+        await _settle(turn, call_id, "completed" if allowed else "failed")
+    return allowed
 
 
 async def _settle(turn: Turn, call_id: str, status: str) -> None:
     await turn.update({"sessionUpdate": "tool_call_update", "toolCallId": call_id, "status": status})
 
 
-async def _say(turn: Turn, send: Callable[[str], Awaitable[None]], text: str) -> None:
+async def _say(send: Callable[[str], Awaitable[None]], text: str) -> None:
     for word in re.findall(r"\S+\s*", text):
-        if turn.cancelled.is_set():
-            raise _Stopped
         await send(word)
         await asyncio.sleep(_WORD_SECONDS)

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from relay.agents.outbox import Outbox
+from relay.agents.waiting import until
 from relay.protocol import frames
 from relay.protocol.errors import RelayError
 from relay.protocol.frames import failure
@@ -70,6 +71,10 @@ class Turn:
     async def flush(self) -> None:
         """Wait until all that was sent is acknowledged."""
         await self._outbox.confirm()
+
+    def until_cancelled(self) -> contextlib.AbstractAsyncContextManager[None]:
+        """For `async with`. At a cancel, what the block awaits is cancelled, and the code after it runs."""
+        return until(self.cancelled)
 
     async def request_permission(
         self,
