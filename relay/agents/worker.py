@@ -16,6 +16,7 @@ from relay.agents.prompted import PromptedTurn
 from relay.agents.publisher import Filter, Publisher
 from relay.agents.targets import RedisTarget
 from relay.agents.turn import Overdue
+from relay.agents.waiting import until
 from relay.protocol.errors import RelayError
 from relay.protocol.names import check_name
 from relay.settings import Settings
@@ -30,6 +31,7 @@ Answer = Callable[[PromptedTurn], Awaitable[None]]
 _ANNOUNCE_SECONDS = 60.0
 _RETRY_SECONDS = 0.1
 _UNWIND_SECONDS = 3.0
+_PROBE_EVERY, _PROBE_SECONDS = 0.25, 0.75
 
 
 class Worker:
@@ -54,6 +56,7 @@ class Worker:
         self._metrics = WorkerMetrics(agent, self._settings.max_turns)
         self._turns: dict[str, tuple[Ticket, asyncio.Task[None]]] = {}
         self._due, self._stopping, self._out_of_time = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._told_twice, self._cut_off = asyncio.Event(), asyncio.Event()
         self._trouble: str | None = None
         self._announced_at = -_ANNOUNCE_SECONDS
 
@@ -72,15 +75,25 @@ class Worker:
         self._name = f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(2)}"
         self._publisher._given_name = self._name
         async with self._metrics.served(self._settings):
+            watching = asyncio.create_task(self._cut_off_without_redis())
             try:
-                await self._take_until_stopped(answer)
-                await self._drain()
+                async with until(self._cut_off):
+                    await self._take_until_stopped(answer)
+                    await self._drain()
             finally:
-                await self._shut()
+                try:
+                    await self._shut()
+                finally:
+                    if not self._cut_off.is_set():  # otherwise it is closing the connections
+                        watching.cancel()
+                    await asyncio.wait([watching])
 
     def stop(self) -> None:
         """Take no more prompts, and give running turns `worker_drain_seconds`. A second call ends them."""
-        (self._out_of_time if self._stopping.is_set() else self._stopping).set()
+        if self._stopping.is_set():
+            self._told_twice.set()
+            self._out_of_time.set()
+        self._stopping.set()
         self._metrics.draining.set(1)
         self._due.set()
 
@@ -193,16 +206,33 @@ class Worker:
         if tasks := [task for _, task in self._turns.values()]:
             await asyncio.wait(tasks, timeout=self._settings.worker_drain_seconds)
 
+    async def _cut_off_without_redis(self) -> None:
+        """After a second `stop`, endings are worth waiting for only while Redis answers."""
+        await self._told_twice.wait()
+        with contextlib.suppress(RelayError, TimeoutError):
+            async with asyncio.timeout(
+                _UNWIND_SECONDS + 1
+            ):  # the queue's shard may be the only one that does
+                while True:
+                    await asyncio.sleep(_PROBE_EVERY)
+                    async with asyncio.timeout(_PROBE_SECONDS):
+                        await self._queue.leave(self._name)
+        logger.warning("Stopping without Redis; running turns end when their leases run out")
+        self._cut_off.set()
+        await self._store.channels.close()
+        await self._store.connections.close()  # so that every call fails at once
+
     async def _shut(self) -> None:
         self._stopping.set()
         self._out_of_time.set()
         if tasks := [task for _, task in self._turns.values()]:
-            await asyncio.wait(tasks, timeout=2 * _UNWIND_SECONDS)
+            async with until(self._cut_off):
+                await asyncio.wait(tasks, timeout=2 * _UNWIND_SECONDS)
         for task in tasks:
             task.cancel()
         try:
             # Without Redis there is nothing to wait for: the leases run out, and that ends the turns.
-            async with asyncio.timeout(self._settings.redis_timeout):
+            async with asyncio.timeout(self._settings.redis_timeout), until(self._cut_off):
                 await self._publisher.close()
         except (RelayError, TimeoutError) as error:
             logger.warning("Some frames may not be stored: %s", str(error) or "Redis does not answer")
