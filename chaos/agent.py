@@ -76,7 +76,7 @@ async def answer(turn):
 
 def note_late_refusal(record):
     """A Worker ends a turn after `answer` has returned. If that is refused, only its log says so."""
-    if record.msg.startswith("A turn ended early") and record.args[0].code in REFUSALS:
+    if getattr(record, "facts", {}).get("code") in REFUSALS:
         note("stopped", record.facts["session"])
     return True
 

@@ -158,7 +158,9 @@ class Worker:
             logger.warning("Ended a turn: %s", error, extra=facts)
         except RelayError as error:
             if turn and turn.id:
-                logger.warning("A turn ended early: %s", error, extra=facts)
+                logger.warning(
+                    "A turn ended early: %s", error, extra={"facts": {**facts["facts"], "code": error.code}}
+                )
             else:  # the ticket stays: only the log can say that it is spent
                 await asyncio.sleep(_RETRY_SECONDS)
         except Exception:
