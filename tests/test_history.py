@@ -11,13 +11,13 @@ from relay.protocol.history import History
 from tests.harness.streams import chunk, ending, prompt, update
 
 
-def messages(log, max_chars=10**6, page=1000, **options):
+def messages(log, max_chars=10**6, page=1000, trimmed=0, **options):
     history, entries, turn = History(max_chars, **options), [], 0
     for offset, message in enumerate(log, 1):
         frame = frames.parse(json.dumps(message, separators=(",", ":")).encode(), frames.NO_LIMITS)
         turn, mark = turns.fold(turn, frame.mark, offset)
         entries.append(Entry(offset, frame.data, turn, mark))
-    for start in range(0, len(entries), page):
+    for start in range(trimmed, len(entries), page):
         history.add(entries[start : start + page])
     return [(message["role"], message["content"]) for message in history.messages()]
 
@@ -31,10 +31,32 @@ def test_history_is_the_end_of_the_conversation_however_it_is_paged(talk, max_ch
     log = [frame for asked, said in talk for frame in (prompt(asked), *map(chunk, said), ending())]
     whole = [pair for asked, said in talk for pair in (("user", asked), ("assistant", "".join(said)))]
     assert messages(log, page=page) == whole
-    kept = "".join(text for _, text in messages(log, max_chars, page))
+    cut = messages(log, max_chars, page)
+    kept = "".join(text for _, text in cut)
     assert len(kept) <= max_chars
     assert bool(kept) == bool(talk)
-    assert "".join(text for _, text in whole).endswith(kept)
+    assert [role for role, _ in cut[:1]] == [role for role, _ in whole[:1]]
+    if len(cut) > 2 or sum(len(text) + 2 for _, text in whole[-2:]) <= max_chars:
+        assert cut == whole[-len(cut) :]
+    else:
+        assert all(full.endswith(text) for (_, text), (_, full) in zip(cut, whole[-2:], strict=False))
+
+
+def test_last_turn_over_the_limit_keeps_the_end_of_its_prompt_and_of_its_answer():
+    def cut(asked, said):
+        log = [prompt("old"), chunk("older"), ending(), prompt(asked), *map(chunk, said), ending()]
+        return [text for _, text in messages(log, 10)]
+
+    assert cut("?", "0123456789") == ["?", "3456789"]
+    assert cut("0123456789", "!") == ["123456789", "!"]
+    assert cut("abcdefghij" * 9, "0123456789" * 9) == ["fghij", "56789"]
+
+
+def test_turn_without_its_start_is_left_out_but_one_without_a_prompt_is_not():
+    log = [prompt("one"), chunk("a"), chunk("b"), ending(), prompt("two"), chunk("c"), ending()]
+    for trimmed in range(1, 5):
+        assert messages(log, trimmed=trimmed) == [("user", "two"), ("assistant", "c")]
+    assert messages(log[1:]) == [("assistant", "ab"), ("user", "two"), ("assistant", "c")]
 
 
 def test_v2_echo_is_left_out_and_a_whole_message_replaces_its_chunks():

@@ -106,7 +106,37 @@ async def test_history_is_the_earlier_conversation_within_its_bounds(redis, pool
         await chat.say("two")
         await chat.say("three")
     assert seen[:2] == [exchange("one") + exchange("two"), exchange("two")]
-    assert seen[2] == [{"role": "assistant", "content": "two😀"}]
+    assert seen[2] == [{"role": "user", "content": "wo"}, {"role": "assistant", "content": "o😀"}]
+
+
+async def test_history_leaves_out_a_turn_whose_start_is_trimmed(redis, pool, chat):
+    seen = []
+
+    async def answer(turn):
+        seen[:] = [message["content"] for message in await turn.history()]
+        await turn.text(f"re: {turn.prompt_text}")
+
+    async with working(redis, pool, answer):
+        await chat.say("one")
+        await chat.say("two")
+        redis.client.xtrim(f"relay:{{{chat.session}}}:log", maxlen=5, approximate=False)
+        await chat.say("three")
+    assert seen == ["two", "re: two"]
+
+
+async def test_function_may_wind_down_by_itself_after_a_cancel(redis, pool, chat):
+    async def answer(turn):
+        await turn.text("working")
+        await turn.cancelled.wait()
+        await turn.flush()
+        await asyncio.sleep(0.2)
+        await turn.text(", saved")
+
+    async with working(redis, pool, answer):
+        await chat.prompt("go")
+        await chat.hear("working")
+        await chat.must("cancel")
+        assert await chat.finish() == ("working, saved", "cancelled")
 
 
 async def test_permission_is_given_and_the_turn_stopped_on_another_replica(redis, other_relay, pool, chat):

@@ -34,7 +34,7 @@ class PromptedTurn(Turn):
     ) -> list[dict[str, str]]:
         """The conversation before this prompt, oldest first, as `{"role", "content"}` messages of text.
 
-        The roles are `user` and `assistant`. Past either limit, the oldest part is left out.
+        The roles are `user` and `assistant`. Past either limit, the oldest turns are left out whole.
         """
         if max_turns < 1 or max_chars < 1:
             raise ValueError("max_turns and max_chars must be 1 or more")

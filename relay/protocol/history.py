@@ -1,7 +1,7 @@
 """A log as the messages of a conversation, which is what a model can be given."""
 
-from collections import deque
 from collections.abc import Iterable
+from itertools import groupby
 from typing import Any
 
 import msgspec
@@ -17,27 +17,34 @@ class _Part(msgspec.Struct):
     role: str
     message_id: object
     text: str
+    exchange: int
+    """Counts the places where history may start: each turn, and each time that the user speaks again."""
 
 
 class History:
-    """Takes entries in order, and keeps the newest `max_chars` of their text."""
+    """Takes entries in order, and keeps the newest whole turns that fit in `max_chars`.
+
+    If not even the last one fits, it keeps the end of its prompt and the end of its answer.
+    """
 
     def __init__(self, max_chars: int, *, tools: bool = False) -> None:
         """With `tools`, each tool call's title is a line of the agent's message."""
         self._max_chars, self._tools = max_chars, tools
         self._compactor = Compactor()
-        self._parts: deque[_Part] = deque()
-        self._chars = self._prompted = 0
+        self._parts: list[_Part] = []
+        self._chars = self._prompted = self._turn = self._exchange = 0
+        self._trimmed: int | None = None
         self._apart = False
 
     def add(self, entries: Iterable[Entry]) -> None:
-        for entry in self._compactor.add(entries):
+        for entry in self._compactor.add(filter(self._has_its_start, entries)):
             self._read(entry)
 
     def messages(self) -> list[dict[str, str]]:
         """Roles alternate, since several model APIs insist on that."""
         for entry in self._compactor.flush():
             self._read(entry)
+        self._fit()
         runs: list[tuple[str, list[str]]] = []
         for part in self._parts:
             if not runs or runs[-1][0] != part.role:
@@ -45,7 +52,15 @@ class History:
             runs[-1][1].append(part.text)
         return [{"role": role, "content": _whole("".join(texts)).lstrip("\n")} for role, texts in runs]
 
+    def _has_its_start(self, entry: Entry) -> bool:
+        """A trimmed log may begin within a turn."""
+        if self._trimmed is None:
+            self._trimmed = 0 if entry.position == entry.turn else abs(entry.turn)
+        return not self._trimmed or abs(entry.turn) != self._trimmed
+
     def _read(self, entry: Entry) -> None:
+        if abs(entry.turn) != self._turn:
+            self._turn, self._exchange = abs(entry.turn), self._exchange + 1
         if entry.mark not in (turns.PROMPT, turns.CONTENT):
             self._apart |= entry.mark == turns.END
             return
@@ -73,19 +88,42 @@ class History:
             return
         if self._parts and (self._apart or self._parts[-1].message_id != message_id):
             text = "\n\n" + text
-        self._parts.append(_Part(role, message_id, text))
+        if role == "user" and self._parts and self._parts[-1].role != role:
+            self._exchange += 1
+        self._parts.append(_Part(role, message_id, text, self._exchange))
         self._chars, self._apart = self._chars + len(text), False
-        while (excess := self._chars - self._max_chars) > 0:
-            first = self._parts[0]
-            self._chars -= min(excess, len(first.text))
-            first.text = first.text[excess:]
-            if not first.text:
-                self._parts.popleft()
+        if self._chars > 2 * self._max_chars:  # not for each part, since it walks them all
+            self._fit()
+
+    def _fit(self) -> None:
+        exchanges = [list(parts) for _, parts in groupby(self._parts, lambda part: part.exchange)]
+        while self._chars > self._max_chars and len(exchanges) > 1:
+            self._chars -= _size(exchanges.pop(0))
+        self._parts = [part for parts in exchanges for part in parts]
+        if self._chars > self._max_chars:
+            asked = [part for part in self._parts if part.role == "user"]
+            said = self._parts[len(asked) :]
+            asked = _end_of(asked, self._max_chars - min(_size(said), self._max_chars // 2))
+            self._parts = asked + _end_of(said, self._max_chars - _size(asked))
+            self._chars = _size(self._parts)
 
     def _forget(self, message_id: object) -> None:
         if message_id is not None:
-            self._parts = deque(part for part in self._parts if part.message_id != message_id)
-            self._chars = sum(len(part.text) for part in self._parts)
+            self._parts = [part for part in self._parts if part.message_id != message_id]
+            self._chars = _size(self._parts)
+
+
+def _size(parts: list[_Part]) -> int:
+    return sum(len(part.text) for part in parts)
+
+
+def _end_of(parts: list[_Part], chars: int) -> list[_Part]:
+    kept = []
+    for part in reversed(parts):
+        if chars > 0:
+            kept.append(msgspec.structs.replace(part, text=part.text[-chars:]))
+        chars -= len(part.text)
+    return kept[::-1]
 
 
 def member(value: object, *path: str) -> Any:
