@@ -15,6 +15,7 @@ from relay.protocol import jsontext
 logger = logging.getLogger("relay.agent")
 
 _EXIT_SECONDS = 2.0
+_LAST_LINES_SECONDS = 0.1
 _LOG_LINE_BYTES = 4096
 _END_BYTES = 200
 
@@ -60,6 +61,9 @@ class AgentProcess(SubprocessStreamProtocol):
         finally:
             self._signal(signal.SIGKILL)
         await self._exited.wait()
+        # Its children's ends of the pipes may close after our event loop has.
+        await asyncio.wait([self._logging], timeout=_LAST_LINES_SECONDS)
+        self._child.close()
 
     def log(self, line: bytes) -> None:
         if text := line[:_LOG_LINE_BYTES].decode(errors="replace").rstrip():
