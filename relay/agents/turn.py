@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from relay.agents.outbox import Outbox
 from relay.agents.waiting import until
-from relay.protocol import frames
+from relay.protocol import frames, jsontext
 from relay.protocol.errors import RelayError
 from relay.protocol.frames import failure
 from relay.protocol.history import member
+from relay.protocol.narration import Narration
 
 if TYPE_CHECKING:
     from relay.agents.publisher import Message, Model, Publisher
@@ -44,6 +45,7 @@ class Turn:
         """The `sub` of the token that answered the last request for permission, if it had one."""
         self._publisher = publisher
         self._outbox = outbox
+        self._narration = Narration()
         self._over = False
 
     async def text(self, text: str) -> None:
@@ -55,18 +57,15 @@ class Turn:
         await self.update({"sessionUpdate": "agent_thought_chunk", "content": _text(text)})
 
     async def update(self, update: "Mapping[str, Any] | Model") -> None:
-        """Send any ACP session update, such as a tool call or a plan."""
-        if not (isinstance(update, Mapping) or hasattr(update, "model_dump")):
-            raise RelayError("invalid_frame", f"an update is a dict or a model, not {type(update).__name__}")
-        await self.send(frames.update(self.session_id, update))
+        """Send any ACP session update, such as a tool call or a plan. A chunk gets a `messageId`."""
+        fields = _fields(update)
+        if message := self._narration.message_of(fields):
+            fields["messageId"] = message[1]
+        await self._add(self._check(frames.update(self.session_id, fields)), message)
 
     async def send(self, frame: "Message") -> None:
         """Send a whole JSON-RPC message."""
-        if self._over or not self._outbox.running:
-            self._outbox.raise_trouble()
-            raise RelayError("turn_ended", "this turn has ended")
-        if checked := self._publisher._check(self.session_id, frame):
-            await self._publisher._add(self._outbox, checked)
+        await self._add(self._check(frame))
 
     async def flush(self) -> None:
         """Wait until all that was sent is acknowledged."""
@@ -91,19 +90,33 @@ class Turn:
             "method": "session/request_permission",
             "params": params,
         }
-        reply = await self._ask({"jsonrpc": "2.0", **request})
+        reply = await self._ask({"jsonrpc": "2.0", **request}, titled=True)
         self.answered_by = subject_of(member(reply, "result"))
         outcome = member(reply, "result", "outcome")
         return member(outcome, "optionId") if member(outcome, "outcome") == "selected" else None
 
-    async def _ask(self, request: "Message") -> dict[str, Any] | None:
+    def _check(self, frame: "Message") -> frames.Frame | None:
+        if self._over or not self._outbox.running:
+            self._outbox.raise_trouble()
+            raise RelayError("turn_ended", "this turn has ended")
+        return self._publisher._check(self.session_id, frame)
+
+    async def _add(self, frame: frames.Frame | None, message: tuple[str, str] | None = None) -> None:
+        if frame:
+            self._narration.note(frame, message)
+            await self._publisher._add(self._outbox, frame)
+
+    async def _ask(self, request: "Message", *, titled: bool = False) -> dict[str, Any] | None:
         """Send a request and wait for its response; None if the turn is cancelled first."""
         key = self._publisher._parse(self.session_id, request).key
         reply = self._outbox.replies[key] = asyncio.get_running_loop().create_future()
         cancelled = asyncio.ensure_future(self.cancelled.wait())
         seconds = self._publisher._settings.permission_timeout
         try:
-            await self.send(request)
+            frame = self._check(request)
+            if frame and titled:  # after the filter, so that the copy holds nothing that it took out
+                frame = self._publisher._parse(self.session_id, self._narration.titled(frame.data))
+            await self._add(frame)
             either: list[asyncio.Future[Any]] = [reply, cancelled]
             done, _ = await asyncio.wait(either, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -165,6 +178,15 @@ def subject_of(fields: object) -> str | None:
     """Who the relay says has sent a prompt's or a cancel's `params`, or a reply's `result`."""
     subject = member(fields, "_meta", "relay", "sub")
     return subject if isinstance(subject, str) else None
+
+
+def _fields(update: object) -> dict[str, Any]:
+    if not (isinstance(update, Mapping) or hasattr(update, "model_dump")):
+        raise RelayError("invalid_frame", f"an update is a dict or a model, not {type(update).__name__}")
+    try:
+        return jsontext.plain(update)
+    except (TypeError, ValueError, AttributeError, RecursionError) as error:
+        raise RelayError("invalid_frame", f"not JSON: {error}") from None
 
 
 def _text(text: str) -> dict[str, str]:

@@ -9,6 +9,7 @@ import msgspec
 from relay.protocol import jsontext, turns
 from relay.protocol.compaction import Compactor
 from relay.protocol.entries import Entry
+from relay.protocol.narration import is_made_up
 
 _ROLES = {"user_message": "user", "agent_message": "assistant"}
 
@@ -74,9 +75,10 @@ class History:
         elif role == "user" and entry.turn == self._prompted != 0:
             pass  # an agent's echo of the prompt
         elif role and (content := member(update, "content")) is not None:
+            message_id = member(update, "messageId")
             if kind in _ROLES:  # a whole message replaces what there was of it
-                self._forget(member(update, "messageId"))
-            self._say(role, member(update, "messageId"), text_of(content, ""))
+                self._forget(message_id)
+            self._say(role, None if is_made_up(message_id) else message_id, text_of(content, ""))
         elif kind.startswith("tool_call"):
             self._apart = True
             if self._tools and (title := member(update, "title")):
