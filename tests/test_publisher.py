@@ -88,6 +88,63 @@ async def test_a_cancelled_task_ends_its_turn_as_cancelled(url, relay, session):
     assert frames_of(read(relay, session))[-1]["result"] == {"stopReason": "cancelled"}
 
 
+@pytest.mark.parametrize("prompted", [False, True])
+async def test_a_turn_that_is_cancelled_while_it_opens_ends_with_its_id(url, relay, session, prompted):
+    async def work(publisher):
+        async with publisher.turn(session):
+            raise AssertionError("it was to be cancelled before this")
+
+    if prompted:
+        append(relay, session, prompt("go", id="p"))
+    async with Publisher(url) as publisher:
+        task = asyncio.create_task(work(publisher))
+        await asyncio.sleep(0)
+        task.cancel()
+        await asyncio.wait([task])
+    events = read(relay, session)
+    assert frames_of(events)[-1] == ending("cancelled", id="p" if prompted else int(events[1].id))
+
+
+async def test_closing_ends_a_turn_that_was_only_just_sent_with_its_own_id(url, relay, session):
+    async with Publisher(url) as publisher:
+        await publisher.send(session, prompt("one", id="first"))
+        await publisher.flush()
+        await publisher.send(session, ending(id="first"))
+        await publisher.send(session, prompt("two", id="second"))
+    last = frames_of(read(relay, session))[-1]
+    assert (last["id"], last["error"]["data"]["reason"]) == ("second", "worker_lost")
+
+
+async def test_closing_while_a_prompt_is_being_claimed_ends_it_with_its_id(redis, relay, session):
+    turn = append(relay, session, prompt("go", id="p"))["turn"]
+    async with Publisher(redis.url) as publisher:
+        claiming = asyncio.create_task(publisher._outbox(session).claim(turn))
+        await asyncio.sleep(0)
+    claiming.cancel()
+    await asyncio.gather(claiming, return_exceptions=True)
+    assert frames_of(read(relay, session))[-1]["id"] == "p"
+
+
+async def test_until_cancelled_leaves_its_block_at_a_cancel_and_hides_nothing_else(url, relay, session):
+    async with Publisher(url) as publisher, publisher.turn(session) as turn:
+        with pytest.raises(TimeoutError):
+            async with turn.until_cancelled():
+                raise TimeoutError
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(0), turn.until_cancelled():
+                await asyncio.Future()
+        async with turn.until_cancelled():
+            await turn.text("whole")
+        append(relay, session, {"jsonrpc": "2.0", "method": "session/cancel", "params": {}})
+        for _ in range(2):
+            async with asyncio.timeout(PATIENCE), turn.until_cancelled():
+                await asyncio.Future()
+        await turn.text("after")
+        await turn.flush()
+    events = read(relay, session)
+    assert (texts_of(events), frames_of(events)[-1]) == (["whole", "after"], ending("cancelled", id=turn.id))
+
+
 async def test_raw_frames_as_dicts_bytes_and_official_models(url, relay, session):
     model = acp.schema.AgentMessageChunk(
         session_update="agent_message_chunk", content=acp.schema.TextContentBlock(type="text", text="model")

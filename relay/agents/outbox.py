@@ -49,6 +49,8 @@ class _Item(msgspec.Struct, gc=False):
     running: bool
     """Whether the writer is in a turn after it."""
     added_at: float
+    outcome: Mapping[str, Any] | None = None
+    """Of an ending that is held back until the log has told which id it needs."""
 
 
 class Outbox:
@@ -108,7 +110,10 @@ class Outbox:
     def end(self, outcome: Mapping[str, Any]) -> None:
         """End the running turn, if there is one, with a response that has this `result` or `error`."""
         if self.running and not self.refused:
-            self.add(self._ending(outcome))
+            starting = any(item.frame.mark in (turns.PROMPT, turns.RUNNING) for item in self._unacknowledged)
+            unsure = starting or not self.ack.turn or self._turn not in (None, self.ack.turn)
+            self.add(self._ending(outcome, self._turn))
+            self._unacknowledged[-1].outcome = outcome if unsure else None
 
     async def claim(self, turn: int) -> None:
         """Take the lease of a turn that a prompt has started. Until it ends, frames can join no other."""
@@ -174,8 +179,8 @@ class Outbox:
         )
         self._release(everyone=True)
 
-    def _ending(self, outcome: Mapping[str, Any]) -> Frame:
-        request_id = msgspec.Raw(self.ack.prompt_id) if self.ack.prompt_id else self.ack.turn
+    def _ending(self, outcome: Mapping[str, Any], turn: int | None = None) -> Frame:
+        request_id = msgspec.Raw(self.ack.prompt_id) if self.ack.prompt_id else self.ack.turn or turn or 0
         return frames.parse(jsontext.dumps({"jsonrpc": "2.0", "id": request_id, **outcome}), frames.NO_LIMITS)
 
     async def _wait(self, number: int) -> None:
@@ -247,7 +252,7 @@ class Outbox:
         size = 0
         for item in islice(self._unacknowledged, self._batch_frames):
             size += len(item.frame.data)
-            if batch and (size > _BATCH_BYTES or item.turn != batch[0].turn):
+            if item.outcome or (batch and (size > _BATCH_BYTES or item.turn != batch[0].turn)):
                 break
             batch.append(item)
         return batch
@@ -291,6 +296,10 @@ class Outbox:
         self._buffer.kept += size
         self._buffer.freed.set()
         self._hole, self.ack = False, ack
+        if self._unacknowledged and (outcome := (item := self._unacknowledged[0]).outcome):
+            ending = self._ending(outcome, item.turn)
+            self._buffer.unacknowledged += len(ending.data) - len(item.frame.data)
+            item.frame, item.outcome = ending, None
         # A check after the session has expired would bring it back.
         self._keep = min(KEEP_SECONDS, ack.retention / 3)
         self._forget(self._sent_at - self._keep)
