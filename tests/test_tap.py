@@ -260,6 +260,23 @@ def test_noise_and_huge_lines_pass_and_a_frame_over_the_limit_is_a_gap(relay, re
     assert texts_of(events) == [large, "no line end"]
 
 
+NO_ID = {"jsonrpc": "2.0", "id": None, "error": {"code": -32700, "message": "Parse error"}}
+
+
+def test_an_error_without_an_id_ends_the_turn_of_the_prompt_before_it(relay, redis, session, tmp_path):
+    talk = [(False, prompt("one")), (True, NO_ID), (False, prompt("two", id=2)), (True, ending(id=2))]
+    converse(tap(redis, session), tmp_path, talk)
+    assert frames_of(read(relay, session + "s")) == [frame for _, frame in talk]
+    assert frames_of(read(relay, session + "s", last=1)) == [frame for _, frame in talk[2:]]
+
+
+@pytest.mark.parametrize("other", [call("session/set_mode", 2, sessionId="s"), "no frame"])
+def test_an_error_without_an_id_after_another_message_ends_nothing(relay, redis, session, tmp_path, other):
+    talk = [(False, prompt("one")), (False, other), (True, NO_ID), (True, ending())]
+    converse(tap(redis, session), tmp_path, talk)
+    assert frames_of(read(relay, session + "s")) == [prompt("one"), ending()]
+
+
 def test_any_bytes_pass_both_ways_unchanged(redis, session, tmp_path):
     data = random.Random(1).randbytes(2_000_000)
     command = [*tap(redis, session), *scripted(tmp_path, [{"echo": True}])]

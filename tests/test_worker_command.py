@@ -104,6 +104,26 @@ async def test_oversized_request_or_response_ends_the_turn(chat, prompt):
     assert await notices(chat) == ["frame_omitted"]
 
 
+async def test_error_without_an_id_ends_the_turn_and_the_next_one_works(usual, chat):
+    assert await chat.say("lose the id") == ("", "agent_error")
+    assert "Parse error" in usual.output()
+    assert (await facts(chat))["heard"][-1] == "tell me"
+
+
+async def test_error_without_an_id_after_a_cancel_leaves_the_ending_to_the_agent(chat):
+    await chat.prompt("answer the cancel")
+    await chat.hear("waiting")
+    await chat.must("cancel")
+    assert await chat.finish() == ("waiting", "cancelled")
+
+
+async def test_error_without_an_id_at_the_start_ends_the_turn(stack, redis, relay):
+    chat = await Chat.create(relay, pool := new_pool())
+    error = json.dumps({"jsonrpc": "2.0", "id": None, "error": {"code": -32600, "message": "Invalid"}})
+    start_worker(stack, redis, pool, [sys.executable, "-c", f"input(); print({error!r}); input()"])
+    assert await chat.say("hello") == ("", "agent_error")
+
+
 async def test_update_after_the_turn_is_recorded_and_starts_nothing(chat):
     await chat.say("title")
 

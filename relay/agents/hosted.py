@@ -25,6 +25,7 @@ from relay.protocol import frames, hosting, jsontext, turns
 from relay.protocol.errors import RelayError
 from relay.protocol.frames import Frame
 from relay.protocol.history import member, text_of
+from relay.protocol.recording import is_stray_error
 from relay.store import conversations
 
 logger = logging.getLogger("relay.worker")
@@ -152,11 +153,15 @@ class HostedAgent:
     async def _on_overlong(self, ends: bytes) -> None:
         await self._note_omission()
         if b'"id"' in ends and b'"session/update"' not in ends:  # one side would wait for the other
-            waiting: list[asyncio.Future[Any]] = [self._prompting.done] if self._prompting else []
-            for future in [*waiting, *self._calls.values()]:
-                if not future.done():
-                    future.set_exception(AgentFailure("a request or response is over --max-frame-bytes"))
-            self._calls.clear()
+            self._fail("a request or response is over --max-frame-bytes")
+
+    def _fail(self, cause: str) -> None:
+        """Give up on every answer that the agent owes."""
+        waiting: list[asyncio.Future[Any]] = [self._prompting.done] if self._prompting else []
+        for future in [*waiting, *self._calls.values()]:
+            if not future.done():
+                future.set_exception(AgentFailure(cause))
+        self._calls.clear()
 
     async def _on_response(self, frame: Frame) -> None:
         key, prompting = frames.request_key(frame.data), self._prompting
@@ -170,6 +175,9 @@ class HostedAgent:
                 await self._record(frame.data)
             else:
                 await self._end(prompting, None)
+        elif is_stray_error(frame) and not (prompting and prompting.told_of_cancel.is_set()):
+            # Some agents answer a cancel that way, and still end the turn.
+            self._fail(f"it sent an error with no id: {frame.data[:1000].decode(errors='replace')}")
 
     async def _on_update(self, frame: Frame, ours: str | None) -> None:
         prompting = self._prompting

@@ -31,8 +31,10 @@ _LAST_FRAMES_SECONDS = 3.0
 class _Direction:
     """One way of the conversation: its bytes as lines, and its lines as records."""
 
-    def __init__(self, record: Callable[[Frame], list[Record]]) -> None:
-        self._record = record
+    def __init__(
+        self, record: Callable[[Frame], list[Record]], noise: Callable[[], None] = lambda: None
+    ) -> None:
+        self._record, self._noise = record, noise
         self._partial = bytearray()
 
     def records(self, data: bytes) -> list[Record]:
@@ -44,9 +46,11 @@ class _Direction:
         self._partial += rest
         found = []
         for line in lines:
-            with contextlib.suppress(RelayError):  # agents log to stdout too
+            try:
                 for frame in list(batches.parse_lines([line], frames.NO_LIMITS)):
                     found += self._record(frame)
+            except RelayError:  # agents log to stdout too
+                self._noise()
         return found
 
 
@@ -70,7 +74,7 @@ class Tap:
             self._loop.add_signal_handler(number, agent.send_signal, number)
         recorder = Recorder()
         storing = asyncio.create_task(self._backlog.run())
-        self._pump(0, to_agent, _Direction(recorder.from_client), gone)
+        self._pump(0, to_agent, _Direction(recorder.from_client, recorder.noise_from_client), gone)
         output = self._pump(from_agent, 1, _Direction(recorder.from_agent), gone)
         code = await asyncio.to_thread(agent.wait)
         os.close(tell_gone)

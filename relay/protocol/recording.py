@@ -40,10 +40,18 @@ class Recorder:
         self._asks: dict[str, str] = {}
         self._loads: dict[str, tuple[str, int]] = {}
         self._replays = 0
+        self._last_sent: str | None = None
+        """The request that an error with no id is taken to answer."""
+
+    def noise_from_client(self) -> None:
+        """A line that is no frame, which the agent may answer with such an error."""
+        self._last_sent = None
 
     def from_client(self, frame: Frame) -> list[Record]:
         message, method, session = _open(frame)
-        if method is None:
+        if method is not None:
+            self._last_sent = frames.request_key(frame.data) if message.id else None
+        else:
             session = self._asks.pop(frames.request_key(frame.data), None)
             return [Record(session, frame)] if session and frame.mark == turns.ANSWER else []
         if session and method in _REPLAYS and message.id:
@@ -77,6 +85,8 @@ class Recorder:
         message, method, session = _open(frame)
         if method is None:
             key = frames.request_key(frame.data)
+            if self._last_sent and is_stray_error(frame):
+                key = self._last_sent
             self._loads.pop(key, None)
             session, during_turn = self._prompts.pop(key, (None, False))
             # The refusal of a second prompt would read as the end of the first one's turn.
@@ -89,6 +99,12 @@ class Recorder:
             replay = next((number for loaded, number in self._loads.values() if loaded == session), 0)
             return Record(session, frame, replay)
         return None
+
+
+def is_stray_error(response: Frame) -> bool:
+    """JSON-RPC gives an error the id null if the request's own could not be read."""
+    message = frames.split(jsontext.mask(response.data))
+    return bytes(message.id) == b"null" and frames.is_error(message)
 
 
 def _open(frame: Frame) -> tuple[frames.Message, str | None, str | None]:

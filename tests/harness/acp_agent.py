@@ -60,6 +60,14 @@ def prompt(params):
             return {"stopReason": "end_turn", "_meta": {"notes": "x" * 300_000}}
         case "read":
             say(json.dumps(call("fs/read_text_file", path="notes.txt")))
+        case "lose the id":
+            write(id=None, error={"code": -32700, "message": "Parse error"})
+            input()
+        case "answer the cancel":
+            say("waiting")
+            input()
+            write(id=None, error={"code": -32601, "message": "Method not found"})
+            return {"stopReason": "cancelled"}
         case "mess":
             print("Starting up \x1b[31m\r\n\n[1, 2]", flush=True)
             say("x" * 300_000)
