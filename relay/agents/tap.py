@@ -54,6 +54,40 @@ class _Direction:
         return found
 
 
+class _Signals:
+    """Passes on to the agent the signals that it does not get by itself.
+
+    A terminal signals the whole process group, and the agent must stay in ours to keep its terminal. No
+    portable call tells whom a signal was sent to, so an idle `cat` stands in the group as a witness:
+    it dies of a signal to the group, and not of one to the tap alone.
+    """
+
+    def __init__(self, agent: subprocess.Popen[bytes]) -> None:
+        self._agent = agent
+        for number in _PASSED_ON:
+            asyncio.get_running_loop().add_signal_handler(number, self._pass_on, number)
+        self._witness = _start_witness()  # after the handlers, so that it inherits no ignored signal
+
+    def _pass_on(self, number: int) -> None:
+        witness, self._witness = self._witness, _start_witness()
+        if witness:
+            witness.communicate()
+        with contextlib.suppress(ProcessLookupError):
+            if not (
+                witness and witness.returncode == -number and os.getpgid(self._agent.pid) == os.getpgrp()
+            ):
+                self._agent.send_signal(number)
+
+
+def _start_witness() -> subprocess.Popen[bytes] | None:
+    """It exits when its input closes, so also when the tap does."""
+    command, nowhere = ["/bin/sh", "-c", "ulimit -c 0; exec cat"], subprocess.DEVNULL
+    try:
+        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=nowhere, stderr=nowhere, env={})
+    except OSError:
+        return None
+
+
 class Tap:
     def __init__(self, publisher: Publisher, session_prefix: str, buffer_bytes: int) -> None:
         self._prefix = session_prefix
@@ -70,8 +104,7 @@ class Tap:
         agent = subprocess.Popen(command, stdin=agent_in, stdout=agent_out, env=env)
         os.close(agent_in)
         os.close(agent_out)
-        for number in _PASSED_ON:
-            self._loop.add_signal_handler(number, agent.send_signal, number)
+        _Signals(agent)
         recorder = Recorder()
         storing = asyncio.create_task(self._backlog.run())
         self._pump(0, to_agent, _Direction(recorder.from_client, recorder.noise_from_client), gone)
