@@ -68,6 +68,7 @@ async def test_newcomer_talks_to_an_agent_by_keyboard_alone(relay, redis, contex
         for _ in range(100):
             await page.keyboard.press("Shift+Tab")
             if await control.evaluate("(node) => node === document.activeElement"):
+                await expect(control).to_be_enabled()
                 return await page.keyboard.press("Enter")
         pytest.fail(f"Tab never reaches {control}")
 

@@ -15,6 +15,7 @@ const relay = new Relay(url, {
 });
 
 let following = new AbortController();
+let asked = [];
 
 async function open() {
   following.abort();
@@ -36,16 +37,27 @@ function draw({ items, pending, running }) {
   $("#messages").replaceChildren(
     ...said.map(({ type, text }) => make("p", { className: type, textContent: text })),
   );
-  $("#questions").replaceChildren(...pending.flatMap(buttons));
+  if (pending !== asked) ask(pending);
   $("#status").textContent = running ? "The agent is working." : (items.at(-1)?.error?.message ?? "");
+}
+
+// New buttons wait half a second, or a click that was meant for the ones before would answer unseen.
+function ask(pending) {
+  const shown = (asked = pending).flatMap(buttons);
+  $("#questions").replaceChildren(...shown);
+  setTimeout(() => shown.forEach((button) => (button.disabled = document.hidden)), 500);
 }
 
 function buttons({ id, params }) {
   return (params.options ?? []).map(({ optionId, name }) =>
     make("button", {
       textContent: `${name}: ${params.toolCall?.title ?? params.title}`,
-      onclick: () =>
-        relay.reply(openSession(), id, { outcome: { outcome: "selected", optionId } }).catch(report),
+      disabled: true,
+      onclick({ detail: clicks }) {
+        if (clicks > 1) return;
+        ask(asked); // so that a held key answers once
+        relay.reply(openSession(), id, { outcome: { outcome: "selected", optionId } }).catch(report);
+      },
     }),
   );
 }
@@ -60,5 +72,6 @@ $("form").onsubmit = (event) => {
   event.preventDefault();
   send(event.target).catch(report);
 };
+document.addEventListener("visibilitychange", () => ask(asked));
 addEventListener("hashchange", () => open().catch(report));
 open().catch(report);

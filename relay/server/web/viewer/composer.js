@@ -2,6 +2,7 @@
 
 import { explain } from "./access.js";
 import { byId, setText } from "./dom.js";
+import { ignoreDoubleClicks } from "./seen.js";
 
 const [form, box, send, stop] = ["composer", "prompt", "send", "stop"].map(byId);
 let target = null;
@@ -53,6 +54,7 @@ box.onkeydown = (event) => {
   event.preventDefault();
   form.requestSubmit();
 };
+ignoreDoubleClicks(form); // Send and Stop take each other's place
 stop.onclick = () => attempt(() => target.stop());
 form.onsubmit = async (event) => {
   event.preventDefault();

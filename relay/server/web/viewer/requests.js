@@ -2,9 +2,10 @@
 // so every tab shows the same.
 
 import { toolContent } from "./content.js";
-import { asText, element, link, listOf, setChildren } from "./dom.js";
+import { asText, byId, element, link, listOf, setChildren } from "./dom.js";
 import { form } from "./forms.js";
 import { markdown } from "./markdown.js";
+import { ignoreDoubleClicks, watchSeen } from "./seen.js";
 
 const ACTIONS = new Map([
   ["accept", "Answered"],
@@ -14,6 +15,7 @@ const ACTIONS = new Map([
 export function requestView({ id, method, params }, above, reply) {
   const controls = element("fieldset");
   async function answer(result) {
+    if (!isSeen()) return;
     controls.disabled = true;
     controls.disabled = await reply(id, result);
   }
@@ -23,6 +25,8 @@ export function requestView({ id, method, params }, above, reply) {
   controls.append(
     reply && ask.controls ? ask.controls : element("p.hint", {}, "Waiting for an answer from someone else."),
   );
+  const isSeen = watchSeen(controls, byId("scroller"));
+  ignoreDoubleClicks(controls);
   const outcome = element("span.outcome");
   const head = element(
     "header",
