@@ -56,6 +56,10 @@ def test_client_through_trouble(stack, redis):
     node(ROOT / "tests/js/relay.test.mjs", RELAY_TEST_URL=relay.url, RELAY_TEST_SECRET=SECRET)
 
 
+def test_pauses_between_streams():
+    node(ROOT / "tests/js/pauses.test.mjs")
+
+
 def test_served_client_is_one_file_that_works_on_its_own(relay, session, tmp_path):
     saved = tmp_path / "client.mjs"
     saved.write_bytes(relay.http.get("/client.js").content)

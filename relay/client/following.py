@@ -23,7 +23,31 @@ logger = logging.getLogger("relay.follow")
 
 _NAMED: dict[str, Any] = {"live": Live, "gap": Gap, "reset": Reset, "invalid": Invalid, "end": End}
 _MAX_BACKOFF = 5.0
+_LASTING_SECONDS = 3.0
 _READ_AHEAD = 16
+
+
+@dataclasses.dataclass
+class _Attempt:
+    """What became of one request for the stream."""
+
+    cursor: str
+    """Where it started."""
+    seconds: float = 0.0
+    """How long its stream was open."""
+    retry: float = 0.0
+    had_event: bool = False
+    drained: bool = False
+    """Whether the server asked for a reconnect after its events, as a draining replica does."""
+
+    @property
+    def answered(self) -> bool:
+        """A proxy with no relay behind it may send an empty stream in place of a 503."""
+        return self.had_event or self.seconds >= _LASTING_SECONDS
+
+    def made_progress(self, cursor: str, previous: "_Attempt") -> bool:
+        drained = self.drained and not previous.drained
+        return cursor != self.cursor or self.seconds >= _LASTING_SECONDS or drained
 
 
 class follow:
@@ -59,8 +83,6 @@ class follow:
         """Until a `live` event tells, a turn counts as running."""
         self._turn_is_over = False
         """Cut between a turn's ending and the `end` after it, a resume would wait for the next turn."""
-        self._retry = 0.5
-        self._heard_at = 0.0
 
     def __iter__(self) -> Iterator[Event]:
         events = self.__aiter__()
@@ -92,15 +114,16 @@ class follow:
 
     async def _events(self) -> AsyncGenerator[Event]:
         api = Api(self._url, self._token, timeout=self._idle_timeout)
-        started = self._heard_at = time.monotonic()
-        failures, refreshed = 0, False
+        started = heard_at = time.monotonic()
+        patience = float("inf") if self._retry_for is None else self._retry_for
+        failures, refreshed, attempt = 0, False, _Attempt("")
         try:
             while True:
                 wait = None if self._wait is None else max(0, started + self._wait - time.monotonic())
+                previous, attempt = attempt, _Attempt(self._cursor)
                 try:
-                    async with contextlib.aclosing(self._connect(api, wait)) as events:
+                    async with contextlib.aclosing(self._connect(api, wait, attempt)) as events:
                         async for event in events:
-                            failures, refreshed = 0, False
                             if event == End("token_expired") and api.can_refresh:
                                 api.forget_token()
                                 break
@@ -112,23 +135,26 @@ class follow:
                         api.forget_token()
                         refreshed = True
                         continue
-                    patience = float("inf") if self._retry_for is None else self._retry_for
-                    if not is_passing(error) or time.monotonic() > self._heard_at + patience:
+                    heard_at = time.monotonic() if attempt.answered else heard_at + attempt.seconds
+                    if not is_passing(error) or time.monotonic() > heard_at + patience:
                         raise
                     logger.log(logging.DEBUG if failures else logging.INFO, "%s; trying again", error)
-                    failures += 1
                 if self._turn_is_over:
                     yield End("turn")
                     return
+                failures = 0 if attempt.made_progress(self._cursor, previous) else failures + 1
                 backoff = min(0.1 * 2 ** min(failures, 10), _MAX_BACKOFF) * random.uniform(0.5, 1)
-                await asyncio.sleep(backoff if failures else self._retry)
+                await asyncio.sleep(attempt.retry + backoff)
+                refreshed = False
+                if attempt.answered:  # this pause was not the relay's silence
+                    heard_at = time.monotonic()
         finally:
             await api.close()
 
-    async def _connect(self, api: Api, wait: float | None) -> AsyncGenerator[Event]:
+    async def _connect(self, api: Api, wait: float | None, attempt: _Attempt) -> AsyncGenerator[Event]:
         headers = await api.credentials() | ({"Last-Event-ID": self._cursor} if self._cursor else {})
         query = self._query | ({} if wait is None else {"wait": f"{wait:.3f}"})
-        answered = False
+        opened_at = None
         try:
             async with api.client.sse(
                 self._path, params=query, headers=headers, max_event_size=None
@@ -139,19 +165,22 @@ class follow:
                     return
                 if "text/event-stream" not in source.response.headers.get("content-type", ""):
                     raise RelayError("bad_request", f"{api.name} did not answer with an event stream")
-                answered = True
+                opened_at, attempt.retry = time.monotonic(), 0.5
                 async for message in source:
                     if message.retry is not None:
-                        self._retry = message.retry / 1000
+                        attempt.retry, attempt.drained = message.retry / 1000, attempt.had_event
                     if message.data:
+                        attempt.had_event = True
                         self._cursor = message.id or self._cursor
                         if event := self._event(message):
                             yield event
         except httpx2.RequestError as error:
             raise api.unreachable(error) from None
         finally:
-            if answered:
-                self._heard_at = time.monotonic()
+            if opened_at is not None:
+                attempt.seconds = time.monotonic() - opened_at
+        if not attempt.answered:
+            raise RelayError("unavailable", f"{api.name} closed the stream without an event")
 
     def _final(self, api: Api, response: httpx2.Response) -> End:
         if response.status_code == 204:

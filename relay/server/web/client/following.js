@@ -8,6 +8,7 @@ import { asRelayError, backoff, isPassing, pause } from "./http.js";
 import { createParser } from "./vendor/eventsource-parser.js";
 
 const NAMED_EVENTS = new Set(["live", "gap", "reset", "invalid", "end"]);
+const LASTING_MILLISECONDS = 3000;
 
 class Following {
   #http;
@@ -16,7 +17,9 @@ class Following {
   #events;
   #cursor = null;
   #afterEnding = false;
+  /** Connections in a row that made no progress. */
   #failures = 0;
+  #wasDrained = false;
   /** Aborts what is under way: a connection, or the wait before the next. */
   #step = new AbortController();
   #waiting = false;
@@ -48,9 +51,10 @@ class Following {
       while (!signal?.aborted) {
         const step = (this.#step = new AbortController());
         yield { type: "connection", state: "connecting", cursor: this.#cursor };
+        const attempt = { cursor: this.#cursor, openedAt: Infinity, retry: 0, drained: false };
         let next;
         try {
-          if (!(next = yield* this.#connect(step))) return;
+          if (!(next = yield* this.#connect(step, attempt))) return;
         } catch (caught) {
           next = step.signal.aborted ? step.signal.reason : afterFailure(asRelayError(caught));
         } finally {
@@ -59,7 +63,7 @@ class Following {
         if (signal?.aborted) return;
         // Resumed from a turn's last frame, the stream would wait for the turn after it.
         if (until === "turn" && this.#afterEnding) return yield { type: "end", reason: "turn" };
-        const delay = Math.round(next.delay ?? Math.max(backoff(this.#failures++), next.atLeast ?? 0));
+        const delay = Math.round(this.#delayAfter(attempt, next));
         this.#step = new AbortController();
         this.#waiting = true;
         yield { type: "connection", state: "waiting", reason: next.reason, delay };
@@ -71,8 +75,17 @@ class Following {
     }
   }
 
+  #delayAfter({ cursor, openedAt, retry, drained }, { delay, atLeast = 0, expired }) {
+    const lasted = performance.now() - openedAt >= LASTING_MILLISECONDS;
+    if (this.#cursor !== cursor || lasted || (drained && !this.#wasDrained)) this.#failures = 0;
+    this.#wasDrained = drained;
+    if (delay !== undefined) return delay;
+    const failures = this.#failures++;
+    return expired && !failures ? 0 : Math.max(backoff(failures), retry, atLeast);
+  }
+
   /** Yields one connection's events. Returns why to connect again, or nothing at the end. */
-  async *#connect({ signal }) {
+  async *#connect({ signal }, attempt) {
     const { after, until, wait, last, before, compact, trace } = this.#options;
     const headers = { Accept: "text/event-stream", ...(this.#cursor && { "Last-Event-ID": this.#cursor }) };
     // With a place to go on from, the last turns have been read already.
@@ -86,6 +99,8 @@ class Following {
     }
     yield { type: "connection", state: "open" };
 
+    attempt.openedAt = performance.now();
+    let hadEvent = false;
     const next = { reason: "the stream closed" };
     const messages = [];
     const parser = createParser({
@@ -100,15 +115,16 @@ class Following {
       for (const message of messages.splice(0)) {
         signal.throwIfAborted();
         trace?.(message);
-        if (message.retry !== undefined) next.atLeast = message.retry;
+        // After its events, that is how a draining replica says goodbye.
+        if (message.retry !== undefined) [attempt.retry, attempt.drained] = [message.retry, hadEvent];
         if (message.comment && message.comment !== "heartbeat") next.reason = message.comment;
         if (message.data === undefined) continue;
         const event = eventOf(message);
         if (event?.type === "end" && event.reason === "token_expired") {
           this.#http.forgetToken();
-          return { reason: "the token expired", delay: this.#failures++ ? undefined : 0 };
+          return { reason: "the token expired", expired: true };
         }
-        this.#failures = 0;
+        hadEvent = true;
         this.#cursor = message.id ?? this.#cursor;
         if (!event) continue;
         this.#afterEnding = event.type === "frame" && endingOf(event.frame) !== null;
