@@ -14,6 +14,8 @@ import signal
 import sys
 import time
 
+import jwt
+
 import relay
 
 REFUSALS = ("lease_held", "turn_ended")
@@ -81,13 +83,19 @@ def note_late_refusal(record):
     return True
 
 
+def token():
+    """It outlasts the longest pause, since a Publisher gives up if a fresh token is refused too."""
+    claims = {"exp": time.time() + 8, "scope": "publish", "sessions": sessions}
+    return jwt.encode(claims, os.environ["RELAY_JWT_SECRET"])
+
+
 async def main():
     stopping, worker = asyncio.Event(), None if sessions else relay.Worker("chaos", url)
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, worker.stop if worker else stopping.set)
     note("ready", None)
     if worker:
         return await worker.serve(answer)
-    async with relay.Publisher(url) as publisher:
+    async with relay.Publisher(url, token=token) as publisher:
         await asyncio.gather(*(publish(publisher, session, stopping) for session in sessions))
 
 

@@ -8,11 +8,13 @@ import time
 import aiohttp
 
 from chaos.evidence import Write
+from chaos.tokens import Token
 
 
 class Client:
     def __init__(self, http, session, rng, stopping):
         self._http, self._session, self._rng, self._stopping = http, session, rng, stopping
+        self._token = Token("publish prompt", session.name, rng)
 
     async def write_turns(self, rate):
         """Append whole turns, a few frames to a request."""
@@ -44,11 +46,15 @@ class Client:
         path, headers = f"/v1/sessions/{self._session.name}/{route}", {"Idempotency-Key": labels[0]}
         while True:
             with contextlib.suppress(aiohttp.ClientError, TimeoutError):
-                async with self._http.post(path, json=body, headers=headers) as response:
+                async with self._http.post(
+                    path, json=body, headers=headers | self._token.headers
+                ) as response:
                     text = await response.text()
                 if response.ok:
                     write.acknowledged_at = time.monotonic()
                     return
+                if response.status == 401 and self._token.renew():
+                    continue
                 if response.status not in (502, 503, 504) and "turn_running" not in text:
                     raise RuntimeError(f"{path} answered {response.status} {text}")
             if route == "prompt" and self._stopping.is_set():

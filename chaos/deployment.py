@@ -5,16 +5,19 @@ readers, HTTP writers ── network ── HAProxy ── three replicas ──
 
 import asyncio
 import random
+import sys
+from pathlib import Path
 
 from chaos.agents import Agent
 from chaos.evidence import Session
-from tests.harness import topologies
+from tests.harness import credentials, topologies
 from tests.harness.balancers import start_balancer
 from tests.harness.processes import Relay
 from tests.harness.proxy import Proxy
 
 # Times are short, so that a run takes minutes. The rest is as shipped.
 SETTINGS = {
+    "RELAY_JWT_SECRET": credentials.SECRET,
     "RELAY_LEASE": "4",
     "RELAY_HEARTBEAT": "1",
     "RELAY_REDIS_TIMEOUT": "2",
@@ -33,6 +36,12 @@ TOPOLOGIES = {
     "sentinel": lambda stack: topologies.Sentinel(stack, **_REPLICATED),
     "cluster": lambda stack: topologies.Cluster(stack, **_REPLICATED),
 }
+
+
+class Mounted(Relay):
+    def __init__(self, folder, env, redis):
+        super().__init__(folder, env | {"RELAY_REDIS": redis})
+        self.command = [sys.executable, "-P", str(Path(__file__).with_name("mounted.py")), str(self.port)]
 
 
 class Deployment:
@@ -56,7 +65,9 @@ class Deployment:
 
     async def start(self):
         self.redis = await asyncio.to_thread(TOPOLOGIES[self._options.topology], self._stack)
-        self.replicas = [Relay(self._stack.folder(), self._env, redis=self.redis.url) for _ in range(3)]
+        self.replicas = [
+            kind(self._stack.folder(), self._env, redis=self.redis.url) for kind in (Relay, Relay, Mounted)
+        ]
         for replica in self.replicas:
             self._stack.callback(replica.http.close)
         await self._add(self.replicas)
@@ -66,7 +77,9 @@ class Deployment:
         )
         for name in self.sessions:
             body = {"sessionId": name, **({"agent": POOL} if name in self.names("prompted") else {})}
-            self.balancer.http.post("/v1/sessions", json=body).raise_for_status()
+            self.balancer.http.post(
+                "/v1/sessions", json=body, headers=credentials.bearer()
+            ).raise_for_status()
 
     async def start_agents(self):
         jobs = [(self.redis.url, self.names("direct")), (self.network.url, self.names("relayed"))]

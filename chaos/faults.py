@@ -6,7 +6,7 @@ import signal
 import time
 from typing import NamedTuple
 
-from chaos.deployment import SETTINGS, log_key
+from chaos.deployment import SETTINGS, Mounted, log_key
 from chaos.evidence import Failover, Trim, offset_of
 
 
@@ -22,7 +22,7 @@ def pause_replica(site, rng):
 
 
 def drain_replica(site, rng):
-    replica = rng.choice(site.replicas)
+    replica = rng.choice([each for each in site.replicas if not isinstance(each, Mounted)])
     if code := replica.stop():
         raise RuntimeError(f"a drained replica exited with {code}")
     replica.start()

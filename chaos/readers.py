@@ -1,4 +1,7 @@
-"""Readers of both dialects, written from the HTTP API's description alone. They record and never judge."""
+"""Readers of both dialects, written from the HTTP API's description alone. They record and never judge.
+
+An expiry that comes before its token's time is recorded as a refusal.
+"""
 
 import asyncio
 import contextlib
@@ -11,13 +14,17 @@ from chaos.evidence import Gap, Refused, Reset, frame_of
 
 SILENCE_SECONDS = 3
 """Three of the run's heartbeats."""
+EXPIRY_SLACK_SECONDS = 0.1
+"""A replica times a stream's end by another clock than the token's, and reads the two one after the other."""
 
 
 class Reader:
-    def __init__(self, http, session, rng, *, naps=False):
+    def __init__(self, http, session, rng, token, *, naps=False):
         """One that `naps` hangs up every few seconds and stays away for some, so it has much to catch up."""
         self.session, self.history, self.cursor, self.naps = session, [], 0, naps
-        self._http, self._rng, self._retry = http, rng, 1.0
+        self.expiries = 0
+        """Streams that ended because their token had expired."""
+        self._http, self._rng, self._token, self._retry = http, rng, token, 1.0
 
     async def follow(self):
         while not (self.history and isinstance(self.history[-1], Refused)):
@@ -26,6 +33,17 @@ class Reader:
                     await self._connect()
             self._disconnected()
             await asyncio.sleep(self._rng.uniform(0, 4) if self.naps else self._retry)
+
+    async def _refused(self, response):
+        why = f"{response.status} {await response.text()}"
+        if not (response.status == 401 and self._token.renew()):
+            self.history.append(Refused(why))
+
+    def _expired(self):
+        if self._token.renew(EXPIRY_SLACK_SECONDS):
+            self.expiries += 1
+        else:
+            self.history.append(Refused(f"token_expired {self._token.expires_at - time.time():.3f} s early"))
 
     def _disconnected(self):
         pass
@@ -38,10 +56,10 @@ class Native(Reader):
     live_at = heard_at = 0.0
 
     async def _connect(self):
-        headers = {"Last-Event-ID": str(self.cursor)} if self.cursor else {}
+        headers = self._token.headers | ({"Last-Event-ID": str(self.cursor)} if self.cursor else {})
         async with self._http.get(f"/v1/sessions/{self.session}/events", headers=headers) as response:
             if (response.status, response.content_type) != (200, "text/event-stream"):
-                return self.history.append(Refused(f"{response.status} {await response.text()}"))
+                return await self._refused(response)
             async for fields in _events(response):
                 self._take(fields)
 
@@ -61,6 +79,8 @@ class Native(Reader):
                 self.history.append(Gap(data["through"], now))
             case "reset":
                 self.history.append(Reset(self.cursor, now))
+            case "end" if data["reason"] == "token_expired":
+                self._expired()
             case "end" | "invalid":
                 self.history.append(Refused(fields["data"]))
         self.cursor = int(fields.get("id", self.cursor))
@@ -76,13 +96,14 @@ class DataWorks(Reader):
         self._retry = self._rng.uniform(0.2, 0.6)
         params = {"SessionId": self.session, "Meta": {"BeginLogOffset": self.cursor} if self.cursor else {}}
         form = {"Jsonrpc": "2.0", "Id": "chaos", "Params": json.dumps(params)}
-        async with self._http.post("/", data=form, headers={"x-acs-action": "LoadAgentSession"}) as response:
+        headers = self._token.headers | {"x-acs-action": "LoadAgentSession"}
+        async with self._http.post("/", data=form, headers=headers) as response:
             if response.status == 200:
                 async for fields in _events(response):
                     if "data" in fields:
                         self._take(fields.get("id"), json.loads(fields["data"]))
             elif response.status not in (502, 503, 504):  # those are the proxy's
-                self.history.append(Refused(f"{response.status} {await response.text()}"))
+                await self._refused(response)
 
     def _take(self, event_id, envelope):
         message = {name.lower(): envelope[name] for name in envelope.keys() & {"Params", "Result", "Error"}}
@@ -105,6 +126,8 @@ class DataWorks(Reader):
             self.history.append(Reset(self.cursor, time.monotonic()))
         elif error["code"] != 503:
             self.history.append(Refused(json.dumps(error)))
+        elif "token_expired" in error["message"]:
+            self._expired()
         self.cursor = offset
 
 

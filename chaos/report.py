@@ -31,6 +31,7 @@ def report(result):
         f"{len(result.injected)} faults: {_counts(Counter(name for name, _, _ in result.injected))}",
         f"{sum(bool(write.acknowledged_at) for write in prompts)} prompts accepted",
         f"{endings.total()} turns ended: {_counts(endings)}",
+        f"{sum(result.expiries.values())} streams ended by an expired token: {_counts(result.expiries)}",
     ]
     if times := result.recoveries:
         verdict = "" if p99(times) <= RECOVERY_SECONDS else f", OVER the aim of {RECOVERY_SECONDS:g} s"

@@ -20,6 +20,7 @@ from chaos.clients import Client
 from chaos.deployment import Deployment, log_key
 from chaos.evidence import Session
 from chaos.readers import SILENCE_SECONDS, DataWorks, Native
+from chaos.tokens import BRIEF, LASTING, Token
 from tests.harness.processes import Stack
 from tests.harness.waiting import PATIENCE
 
@@ -45,6 +46,8 @@ class Result:
     injected: list[tuple[str, float, float]] = field(default_factory=list)
     recoveries: list[float] = field(default_factory=list)
     """For each reader of each replica that was killed alone, the seconds until it was live again."""
+    expiries: dict[str, int] = field(default_factory=dict)
+    """For each dialect, the streams that ended because their token had expired."""
     seconds: float = 0
     unfinished: str = ""
     """Why the run itself broke down, if it did. Nothing is then judged."""
@@ -82,6 +85,8 @@ class _Run:
         self._result = Result(list(site.sessions.values()))
         self._stopping = asyncio.Event()
         self._readers, self._reading, self._writing = [], [], []
+        self._timed = []
+        """Readers whose tokens last, so that only a fault makes them reconnect."""
 
     async def through(self):
         site, options = self._site, self._options
@@ -103,6 +108,9 @@ class _Run:
             for task in self._reading + self._writing:
                 task.cancel()
             outcomes = await asyncio.gather(*self._reading, *self._writing, return_exceptions=True)
+        for dialect in (Native, DataWorks):
+            expiries = sum(reader.expiries for reader in self._readers if isinstance(reader, dialect))
+            self._result.expiries[dialect.__name__] = expiries
         for outcome in outcomes:
             if isinstance(outcome, Exception):
                 self._fail("a client", repr(outcome))
@@ -114,8 +122,9 @@ class _Run:
     async def _start(self):
         site = self._site
         for name in site.sessions:
-            for kind, dialect in [("native-1", Native), ("native-2", Native), ("dataworks", DataWorks)]:
-                self._read(name, kind, dialect)
+            self._timed.append(self._read(name, "native-1", Native, LASTING))
+            self._read(name, "native-2", Native)
+            self._read(name, "dataworks", DataWorks)
             self._read(name, "napping", self._rng(name).choice([Native, DataWorks]), naps=True)
         await site.start_agents()
         for name, session in site.sessions.items():
@@ -125,11 +134,13 @@ class _Run:
             elif name in site.names("prompted"):
                 self._writing.append(asyncio.create_task(client.send_prompts()))
 
-    def _read(self, name, kind, dialect, **options):
-        reader = dialect(self._http, name, self._rng(f"{name} {kind}"), **options)
+    def _read(self, name, kind, dialect, seconds=BRIEF, **options):
+        rng = self._rng(f"{name} {kind}")
+        reader = dialect(self._http, name, rng, Token("read", name, rng, seconds), **options)
         self._site.sessions[name].histories[kind] = reader.history
         self._readers.append(reader)
         self._reading.append(asyncio.create_task(reader.follow()))
+        return reader
 
     async def _round(self, planned):
         if [fault.name for fault in planned] != ["kill_replica"]:
@@ -137,7 +148,7 @@ class _Run:
             for outcome in filter(None, outcomes):
                 raise outcome
             return
-        timed = [reader for reader in self._readers if isinstance(reader, Native) and not reader.naps]
+        timed = self._timed
         # A stream that an earlier fault has stalled still counts as live, until its reader gives up on it.
         since = time.monotonic()
         await _until(lambda: all(reader.live and reader.heard_at > since for reader in timed))

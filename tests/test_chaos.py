@@ -1,16 +1,25 @@
 """Short seeded runs of `make chaos`: one on the relay as it is, and some on copies broken on purpose."""
 
+import asyncio
+import random
+import re
 import shutil
 import subprocess
 import sys
 
+import aiohttp
 import pytest
 
 from chaos import checker
 from chaos.faults import FAULTS, REDIS_FAULTS, plan
+from chaos.readers import DataWorks, Native
 from chaos.report import report
 from chaos.run import Options, acknowledged, run
+from chaos.tokens import LASTING, Token
+from tests.harness.credentials import SECRET, bearer
+from tests.harness.streams import append, chunk
 from tests.harness.tools import ROOT
+from tests.harness.waiting import PATIENCE
 
 
 async def test_the_promise_holds_through_a_short_run(tmp_path):
@@ -25,6 +34,20 @@ async def test_the_promise_holds_through_a_short_run(tmp_path):
     assert any(frame.kind == "prompt" for each in result.sessions if not each.plain for frame in each.log)
     totals = checker.totals(result.findings)
     assert totals["gap"] and totals["reset"], report(result)
+    assert result.expiries["Native"] and result.expiries["DataWorks"], report(result)
+
+
+@pytest.mark.parametrize("dialect", [Native, DataWorks])
+@pytest.mark.parametrize("seconds", [-1, 1], ids=["refused", "ended"])
+async def test_an_expiry_before_the_tokens_time_is_not_excused(stack, redis, session, dialect, seconds):
+    relay = stack.relay(redis, jwt_secret=SECRET)
+    append(relay, session, chunk("a 0"), headers=bearer())
+    token = Token("read", session, random, LASTING)
+    token.headers = bearer(ttl=seconds)
+    async with aiohttp.ClientSession(relay.url) as http, asyncio.timeout(PATIENCE):
+        reader = dialect(http, session, random, token)
+        await reader.follow()
+    assert re.match("401|token_expired", reader.history[-1].why) and not reader.expiries
 
 
 @pytest.fixture
