@@ -1,6 +1,7 @@
 """The tokens of the run's clients."""
 
 import time
+from functools import cached_property
 
 from tests.harness import credentials
 
@@ -13,14 +14,16 @@ class Token:
 
     def __init__(self, scope, session, rng, seconds=BRIEF):
         self._scope, self._session, self._rng, self._seconds = scope, session, rng, seconds
-        self._mint()
+        self.expires_at = 0.0
+
+    @cached_property
+    def headers(self):
+        """Made for the request that needs it, or it might expire in the pause before that."""
+        self.expires_at = time.time() + self._rng.uniform(*self._seconds)
+        return credentials.bearer(self._scope, [self._session], exp=self.expires_at)
 
     def renew(self, slack=0.0):
         """Only a token that has really expired is renewed. Returns whether it had."""
         if expired := time.time() + slack >= self.expires_at:
-            self._mint()
+            del self.headers
         return expired
-
-    def _mint(self):
-        self.expires_at = time.time() + self._rng.uniform(*self._seconds)
-        self.headers = credentials.bearer(self._scope, [self._session], exp=self.expires_at)

@@ -1,6 +1,7 @@
 """Short seeded runs of `make chaos`: one on the relay as it is, and some on copies broken on purpose."""
 
 import asyncio
+import math
 import random
 import re
 import shutil
@@ -43,7 +44,7 @@ async def test_an_expiry_before_the_tokens_time_is_not_excused(stack, redis, ses
     relay = stack.relay(redis, jwt_secret=SECRET)
     append(relay, session, chunk("a 0"), headers=bearer())
     token = Token("read", session, random, LASTING)
-    token.headers = bearer(ttl=seconds)
+    token.headers, token.expires_at = bearer(ttl=seconds), math.inf
     async with aiohttp.ClientSession(relay.url) as http, asyncio.timeout(PATIENCE):
         reader = dialect(http, session, random, token)
         await reader.follow()
