@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from relay.settings import FIELDS, about, flag
+from relay.settings import FIELDS, about, flag, kind_of
 
 TARGET = Path(__file__).parent / "acp-relay/values.schema.json"
 
@@ -47,7 +47,7 @@ def either(description, *ways_out):
 
 
 def setting(name):
-    default, facts = FIELDS[name].default, about(name)
+    facts = about(name)
     bounds = {"minimum": facts.least, "maximum": facts.most}
     kinds = {
         bool: SWITCH,
@@ -56,7 +56,7 @@ def setting(name):
         tuple: {"type": "array", "items": matching(r"^\S+$")},
         str: {"enum": list(facts.choices)} if facts.choices else TEXT,
     }
-    return kinds[type(default)]
+    return kinds[kind_of(name)]
 
 
 SETTINGS = only(**{flag(name)[2:]: setting(name) for name in FIELDS if name not in NOT_BY_VALUE})

@@ -1,6 +1,6 @@
 """Prints docs/settings.md from the declaration in relay/settings.py."""
 
-from relay.settings import FIELDS, about, flag, variable
+from relay.settings import FIELDS, about, flag, kind_of, variable
 
 INTRO = """# Settings
 
@@ -30,7 +30,7 @@ def row(name):
     spelled = f"--no-{flag(name)[2:]}" if default is True else flag(name)
     value = facts.unit or "\\|".join(facts.choices)
     usage = " ".join(filter(None, [spelled, value, "…" * isinstance(default, tuple)]))
-    shown = f"{default:.10g}" if type(default) in (int, float) else str(default or "").lower()
+    shown = f"{default:.10g}" if kind_of(name) in (int, float) else str(default or "").lower()
     meaning = f"{facts.help} The flag turns that off." if default is True else facts.help
     return f"| `{usage}` | `{variable(name)}` | {shown} | {meaning} |"
 

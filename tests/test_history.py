@@ -5,18 +5,19 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from relay.protocol import frames, turns
+from relay.protocol import frames
 from relay.protocol.entries import Entry
 from relay.protocol.history import History
+from relay.protocol.ledger import Ledger
 from tests.harness.streams import chunk, ending, prompt, update
 
 
 def messages(log, max_chars=10**6, page=1000, trimmed=0, **options):
-    history, entries, turn = History(max_chars, **options), [], 0
+    history, entries, ledger = History(max_chars, **options), [], Ledger()
     for offset, message in enumerate(log, 1):
         frame = frames.parse(json.dumps(message, separators=(",", ":")).encode(), frames.NO_LIMITS)
-        turn, mark = turns.fold(turn, frame.mark, offset)
-        entries.append(Entry(offset, frame.data, turn, mark))
+        mark = ledger.fold(frame, offset)
+        entries.append(Entry(offset, frame.data, ledger.turn, mark))
     for start in range(trimmed, len(entries), page):
         history.add(entries[start : start + page])
     return [(message["role"], message["content"]) for message in history.messages()]

@@ -5,6 +5,7 @@ it has and says if it lacks something earlier. That one rule gives retries, and 
 """
 
 import asyncio
+import contextlib
 import logging
 import secrets
 import time
@@ -27,6 +28,7 @@ logger = logging.getLogger("relay.publisher")
 KEEP_SECONDS = 30.0
 """How long acknowledged frames are kept, and the log is checked for them."""
 _BATCH_FRAMES, _BATCH_BYTES = 500, 512 * 1024
+_LEAVE_SECONDS = 1.0
 _ASK_SECONDS, _ASK_SECONDS_FOR_REPLY = 1.0, 0.25
 
 
@@ -77,6 +79,9 @@ class Outbox:
         self._hole = self._listening = self._check = False
         self._turn: int | None = None
         self._heard = 0
+        self._prompt = ""
+        self._may_be_sending = False
+        """Whether a batch that got no answer could still reach the log."""
         self._batch_frames = _BATCH_FRAMES
         self._keep = KEEP_SECONDS
         self._sent_at = self._active_at = time.monotonic()
@@ -94,12 +99,16 @@ class Outbox:
     def has_news(self) -> bool:
         return self.lost is not None
 
+    def is_in_doubt(self, frame: Frame) -> bool:
+        """An error may answer a client's call and not the prompt. Only the log can tell."""
+        return self.running and frame.mark == turns.END and frame.id not in ("", self._prompt)
+
     def add(self, frame: Frame) -> None:
         """Never waits. The caller has seen to room in the buffer."""
-        if frame.mark == turns.END:
+        if frame.mark == turns.END and not self.is_in_doubt(frame):
             self.running = False
         elif frame.mark in (turns.PROMPT, turns.RUNNING) and not self.running:
-            self.running, self.cancelled = True, asyncio.Event()
+            self.running, self.cancelled, self._prompt = True, asyncio.Event(), frame.key
         self._active_at = time.monotonic()
         self._unacknowledged.append(_Item(frame, self._turn, self.running, self._active_at))
         self._buffer.unacknowledged += len(frame.data)
@@ -121,6 +130,7 @@ class Outbox:
         self.running, self.cancelled, self._turn = True, asyncio.Event(), turn
         self.check()
         await self._wait(0)
+        self._prompt = self.ack.prompt_id
 
     async def mark_hole(self) -> None:
         """Tell readers that frames are missing here. A number that is never sent does that."""
@@ -142,6 +152,14 @@ class Outbox:
         error, self.omitted = self.omitted, None
         if error:
             raise error
+
+    async def leave(self) -> None:
+        """Let the log forget this writer, which will send nothing more."""
+        if self._first > 1 and not (self._may_be_sending or self._unacknowledged or self.refused):
+            self._may_be_sending = True
+            with contextlib.suppress(RelayError, TimeoutError):
+                async with asyncio.timeout(_LEAVE_SECONDS):
+                    await self._target.append(self.session, [], writer=Writer(self._id, "", 1, leaving=True))
 
     def raise_trouble(self) -> None:
         error, self.lost = self.refused or self.lost, None
@@ -181,7 +199,11 @@ class Outbox:
 
     def _ending(self, outcome: Mapping[str, Any], turn: int | None = None) -> Frame:
         request_id = msgspec.Raw(self.ack.prompt_id) if self.ack.prompt_id else self.ack.turn or turn or 0
-        return frames.parse(jsontext.dumps({"jsonrpc": "2.0", "id": request_id, **outcome}), frames.NO_LIMITS)
+        ending = frames.parse(
+            jsontext.dumps({"jsonrpc": "2.0", "id": request_id, **outcome}), frames.NO_LIMITS
+        )
+        ending.id = ""
+        return ending
 
     async def _wait(self, number: int) -> None:
         """Until all frames before that number are acknowledged; for 0, until the next round trip."""
@@ -207,6 +229,7 @@ class Outbox:
                 self._due.clear()
                 while self._unacknowledged or self._check:
                     await self._send()
+            await self.leave()
         except RelayError as error:
             self.refused = error
         except Exception as error:  # from a token function, say
@@ -226,11 +249,18 @@ class Outbox:
         lease = self._settings.lease if running else 0.0
         writer = Writer(self._id, self._name, first, lease, self._hole, self._heard)
         self._check, self._sent_at = False, time.monotonic()
+        is_large = bool(batch) and len(batch[0].frame.data) > _BATCH_BYTES
+        renewing = asyncio.create_task(self._keep_renewing()) if is_large and self.ack.turn else None
         try:
-            ack = await self._target.append(
-                self.session, [item.frame for item in batch], turn=turn, writer=writer
-            )
+            try:
+                ack = await self._target.append(
+                    self.session, [item.frame for item in batch], turn=turn, writer=writer
+                )
+            finally:
+                if renewing:
+                    renewing.cancel()
         except RelayError as error:
+            self._may_be_sending |= bool(batch) and error.code == "unavailable"
             if batch and error.code in ("too_large", "invalid_frame"):
                 return self._narrow_down(batch, error) if first == self._first else None
             if not is_passing(error):
@@ -255,6 +285,8 @@ class Outbox:
             if item.outcome or (batch and (size > _BATCH_BYTES or item.turn != batch[0].turn)):
                 break
             batch.append(item)
+            if item.frame.mark == turns.END and (item.running or self._trouble == "redis_full"):
+                break
         return batch
 
     def _narrow_down(self, batch: list[_Item], error: RelayError) -> None:
@@ -291,6 +323,9 @@ class Outbox:
             item = self._unacknowledged.popleft()
             self._kept.append(item)
             size += len(item.frame.data)
+        if count and item.frame.mark == turns.END and item.running and not ack.turn:
+            item.running = running = self.running = False
+            self._turn = None
         self._first += count
         self._buffer.unacknowledged -= size
         self._buffer.kept += size
@@ -303,6 +338,10 @@ class Outbox:
         # A check after the session has expired would bring it back.
         self._keep = min(KEEP_SECONDS, ack.retention / 3)
         self._forget(self._sent_at - self._keep)
+        self._hear(ack, running)
+        self._listen(self.running)
+
+    def _hear(self, ack: Ack, running: bool) -> None:
         # The answer is about the present turn only if no later one has begun.
         if ack.cancelled and running and all(item.running for item in self._unacknowledged):
             self.cancelled.set()
@@ -310,7 +349,8 @@ class Outbox:
         for reply in ack.replies:
             if (future := self.replies.get(frames.request_key(reply.encode()))) and not future.done():
                 future.set_result(jsontext.loads(reply))
-        self._listen(self.running)
+        if ack.replies and not all(future.done() for future in self.replies.values()):
+            self.check()  # one answer holds a limited number of bytes
 
     def _go_back_to(self, number: int) -> None:
         """A failover has rolled the log back, or frames were given up."""
@@ -350,10 +390,20 @@ class Outbox:
         """A full Redis refuses frames but takes this, so a live writer is not declared lost."""
         writer = Writer(self._id, self._name, self._first, self._settings.lease, False, self._heard)
         try:
-            await self._target.append(self.session, [], turn=self._unacknowledged[0].turn, writer=writer)
+            ack = await self._target.append(
+                self.session, [], turn=self._unacknowledged[0].turn, writer=writer
+            )
         except RelayError as error:
             if not is_passing(error):
                 raise
+        else:
+            self._hear(ack, self.running)
+
+    async def _keep_renewing(self) -> None:
+        """A large frame on a slow link may take longer than the lease."""
+        with contextlib.suppress(RelayError):
+            while await asyncio.sleep(self._settings.lease / 3, self._unacknowledged):
+                await self._renew()
 
     def _listen(self, wanted: bool) -> None:
         if wanted != self._listening:

@@ -123,6 +123,9 @@ class Publisher:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
+            await asyncio.gather(
+                *(outbox.leave() for outbox in self._outboxes.values()), return_exceptions=True
+            )
             await self._target.close()
 
     # The rest is for `Turn`, the tap and the worker.
@@ -195,7 +198,10 @@ class Publisher:
         outbox.raise_trouble()
         if outbox.task.done():  # it fell idle while we waited
             outbox = self._outbox(outbox.session)
+        in_doubt = outbox.is_in_doubt(frame)
         outbox.add(frame)
+        if in_doubt:
+            await outbox.flush()
         self._sent += 1
         if self._sent % _YIELD_EVERY == 0:  # a tight loop must not starve the sending, or the lease
             await asyncio.sleep(0)

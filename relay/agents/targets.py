@@ -12,7 +12,7 @@ from relay.client.http import Api, Token, session_path, token_of
 from relay.protocol.appends import Ack, Writer
 from relay.protocol.errors import RelayError
 from relay.protocol.frames import Frame
-from relay.settings import Settings
+from relay.settings import Settings, transit_seconds
 from relay.store import Store
 from relay.store.address import embedded_socket
 from relay.store.writes import Once
@@ -101,7 +101,8 @@ class RelayTarget:
 
     def __init__(self, settings: Settings, token: Token) -> None:
         # A request that hangs must be given up, and sent again, well within the lease.
-        self._api = Api(settings.url, token or token_of(settings), timeout=max(settings.lease / 3, 2.5))
+        self._timeout = max(settings.lease / 3, 2.5)
+        self._api = Api(settings.url, token or token_of(settings))
 
     async def append(
         self,
@@ -112,11 +113,13 @@ class RelayTarget:
         writer: Writer | None = None,
         key: str | None = None,
     ) -> Ack:
+        content = b"\n".join(frame.data for frame in frames)
         body = await self._api.call(
             "POST",
             session_path(session, "/frames"),
             params={"turn": turn} if turn else None,
-            content=b"\n".join(frame.data for frame in frames),
+            content=content,
+            timeout=self._timeout + transit_seconds(len(content)),
             headers={
                 "Content-Type": "application/jsonl",
                 **(writer.headers() if writer else {}),

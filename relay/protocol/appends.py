@@ -25,6 +25,8 @@ class Writer(msgspec.Struct, gc=False):
     """Whether frames before `number` that the log lacks are lost for good."""
     heard: int = 0
     """The offset of the last answer that the writer was told of."""
+    leaving: bool = False
+    """Whether it will send nothing more, so that the log can forget it."""
 
     def headers(self) -> dict[str, str]:
         return {
@@ -33,6 +35,7 @@ class Writer(msgspec.Struct, gc=False):
             "Relay-Lease": str(round(self.lease * 1000)),
             "Relay-Hole": str(int(self.hole)),
             "Relay-Heard": str(self.heard),
+            **({"Relay-Leaving": "1"} if self.leaving else {}),
         }
 
     @classmethod
@@ -46,8 +49,9 @@ class Writer(msgspec.Struct, gc=False):
             )
         lease_ms, hole, heard = map(int, numbers)
         name = unquote(headers.get(b"relay-name", b""))[:200]
+        lease = min(lease_ms, _MAX_LEASE_MS) / 1000
         return cls(
-            match[1].decode(), name, int(match[2]), min(lease_ms, _MAX_LEASE_MS) / 1000, hole > 0, heard
+            match[1].decode(), name, int(match[2]), lease, hole > 0, heard, b"relay-leaving" in headers
         )
 
 

@@ -135,6 +135,8 @@ class Writes:
         once: Once | None = None,
     ) -> Ack:
         """Store all the frames or none, making the session if need be. With `turn`, only while that runs."""
+        if writer and writer.leaving:
+            return await self._run(session, self._request(op="leave", writer=writer.id))
         request = self._request(create="if_missing", turn=turn)
         if writer:
             request.writer, request.number, request.name = writer.id, writer.number, writer.name
@@ -163,10 +165,6 @@ class Writes:
         """Answer a request that is still pending."""
         answer = Frame(frame.data, turns.ANSWER, frame.key)
         return await self._run(session, self._request(answers=True, turn=turn), [answer])
-
-    async def leave(self, session: str, writer: str) -> None:
-        """Forget a numbered writer that will send nothing more, and has no request on its way."""
-        await self._run(session, self._request(op="leave", writer=writer))
 
     async def settle(self, session: str) -> None:
         """End an overdue turn, and rebuild a state that was evicted."""

@@ -132,6 +132,8 @@ export interface Conversation {
   readonly plan: readonly { content: string; status: string; priority?: string }[];
   /** The agent's requests that wait for `reply`. */
   readonly pending: readonly AgentRequest[];
+  /** The client's requests that wait for the agent. The reducer needs them to tell whose a response is. */
+  readonly calls?: readonly { id: string | number; method: string; ownsTurn: boolean }[];
   /** The latest mode, commands, options, title and usage, by update kind, such as `usage_update`. */
   readonly info: Readonly<Record<string, Record<string, unknown> | undefined>>;
   readonly running: boolean;
