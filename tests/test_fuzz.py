@@ -11,7 +11,8 @@ from hypothesis import given, settings
 from schemathesis import GenerationMode
 from schemathesis.checks import CHECKS, load_all_checks
 
-from relay.protocol import batches, dataworks_requests, jsontext, offsets, signatures
+from relay.dialects.dataworks import requests, signatures
+from relay.protocol import batches, jsontext, offsets
 from relay.protocol.appends import Writer
 from relay.protocol.errors import RelayError, status
 from relay.protocol.frames import Limits
@@ -110,7 +111,7 @@ def test_a_dataworks_request_that_is_taken_can_be_answered():
     bodies = dataworks_bodies("s")
 
     def attempt(rng):
-        request = dataworks_requests.parse(mutate(rng, *bodies), mutate(rng, b"", b"Id=2"), LIMITS.depth)
+        request = requests.parse(mutate(rng, *bodies), mutate(rng, b"", b"Id=2"), LIMITS.depth)
         assert request.load_after() >= 0
         assert json.loads(jsontext.dumps(request.id)) == request.id
 

@@ -1,1 +1,1 @@
-"""The rules, with no I/O: offsets, frames, turns, the cursor check and the two dialects."""
+"""The rules, with no I/O: offsets, frames, turns, the cursor check, reading and the conversation."""

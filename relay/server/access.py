@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import msgspec
 from starlette.requests import Request
 
-from relay.protocol import signatures
+from relay.dialects.dataworks import signatures
 from relay.protocol.errors import RelayError
 from relay.server import grants
 from relay.server.grants import Grant

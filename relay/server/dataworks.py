@@ -8,8 +8,10 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from relay.protocol import dataworks, dataworks_requests, jsontext
-from relay.protocol.dataworks import DataWorks
+from relay.dialects.dataworks import requests
+from relay.dialects.dataworks import stream as wire
+from relay.dialects.dataworks.stream import DataWorks
+from relay.protocol import jsontext
 from relay.protocol.errors import RelayError, status
 from relay.protocol.names import check_name
 from relay.protocol.reading import Reading
@@ -29,18 +31,18 @@ def begin(call: Call) -> None:
     call.request_id = call.rpc_id = str(uuid.uuid4()).upper()
 
 
-async def read_request(call: Call) -> dataworks_requests.Request:
+async def read_request(call: Call) -> requests.Request:
     body = await call.body()
     arguments = (body, call.scope["query_string"], call.replica.limits.depth)
     if len(body) > _PARSE_ASIDE_BYTES:  # so that live streams get their turns meanwhile
-        request = await asyncio.to_thread(dataworks_requests.parse, *arguments)
+        request = await asyncio.to_thread(requests.parse, *arguments)
     else:
-        request = dataworks_requests.parse(*arguments)
+        request = requests.parse(*arguments)
     call.rpc_id = request.id or call.request_id
     return request
 
 
-def enter_session(call: Call, request: dataworks_requests.Request) -> None:
+def enter_session(call: Call, request: requests.Request) -> None:
     try:
         session = check_name(jsontext.string(request.params.get("SessionId")))
     except RelayError:
@@ -53,7 +55,7 @@ async def load(call: Call) -> ASGIApp:
     enter_session(call, request)
     resumed = parameters.last_event_id(call)
     after = request.load_after() if resumed is None else resumed
-    return stream(call, Reading(after, "idle", trusted_from=dataworks.REAL_OFFSETS_FROM))
+    return stream(call, Reading(after, "idle", trusted_from=wire.REAL_OFFSETS_FROM))
 
 
 def stream(call: Call, reading: Reading) -> Reader:
@@ -63,9 +65,9 @@ def stream(call: Call, reading: Reading) -> Reader:
 
 def failure(error: RelayError) -> dict[str, Any]:
     if error.code in ("not_found", "deleted"):
-        return dataworks.NOT_FOUND
+        return wire.NOT_FOUND
     # In this dialect 409 and 410 on a stream mean a reset and a gap, and come with an offset.
-    return dataworks.error(status(error), error.detail)
+    return wire.error(status(error), error.detail)
 
 
 def http_error(call: Call, error: RelayError) -> Response | None:

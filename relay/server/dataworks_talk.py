@@ -6,7 +6,8 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from relay.protocol import dataworks_talk, names
+from relay.dialects.dataworks import params
+from relay.protocol import names
 from relay.protocol.errors import RelayError, status
 from relay.protocol.reading import OneTurn, Reading
 from relay.server import dataworks, parameters, talk
@@ -20,14 +21,14 @@ _PAGES_TO_FILTER = 10
 
 async def create(call: Call) -> Response:
     request = await dataworks.read_request(call)
-    session = await talk.create(call, None, dataworks_talk.agent_name(request.params))
+    session = await talk.create(call, None, params.agent_name(request.params))
     return _answer(call, Result={"SessionId": session})
 
 
 async def prompt(call: Call) -> ASGIApp:
     request = await dataworks.read_request(call)
     dataworks.enter_session(call, request)
-    content, meta = dataworks_talk.prompt(request.params), dataworks_talk.prompt_meta(request.params)
+    content, meta = params.prompt(request.params), params.prompt_meta(request.params)
     talk.require_stream(call)
     # A retry may have a new `Id`, so only the prompt has to match.
     ack = await talk.prompt(call, content, parameters.once(call, b"prompt", bytes(content)), meta)
@@ -49,8 +50,8 @@ async def reply(call: Call) -> Response:
     try:
         dataworks.enter_session(call, request)
         pending = (await call.replica.store.log.state(call.session)).pending
-        request_id = dataworks_talk.request_id(request.params, pending)
-        await talk.reply(call, request_id, dataworks_talk.result(request.params))
+        request_id = params.request_id(request.params, pending)
+        await talk.reply(call, request_id, params.result(request.params))
     except RelayError as error:
         if error.code not in ("not_pending", "turn_ended", "not_found", "deleted"):
             raise
@@ -59,7 +60,7 @@ async def reply(call: Call) -> Response:
 
 
 async def index(call: Call) -> Response:
-    wanted = dataworks_talk.listing((await dataworks.read_request(call)).params, DEFAULT_PAGE, MAX_PAGE)
+    wanted = params.listing((await dataworks.read_request(call)).params, DEFAULT_PAGE, MAX_PAGE)
     patterns = list(call.grant.sessions)
     if wanted.session:
         patterns = [wanted.session] if names.matches(patterns, names.check_name(wanted.session)) else []

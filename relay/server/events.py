@@ -6,9 +6,9 @@ from typing import get_args
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
+from relay.dialects.native import Native, retry
 from relay.protocol.errors import RelayError, is_passing
 from relay.protocol.reading import Reading, Retry, Until
-from relay.protocol.sse import Native, retry
 from relay.server import calls, parameters
 from relay.server.calls import Call
 from relay.server.reader import Reader

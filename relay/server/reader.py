@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING
 
 from starlette.types import Receive, Scope, Send
 
+from relay.dialects import HEARTBEAT, Dialect
 from relay.protocol.entries import Batch
 from relay.protocol.errors import RelayError, is_passing
 from relay.protocol.reading import End, Event, Frames, Gap, Live, Reading, Reset, Retry
-from relay.protocol.sse import HEARTBEAT, Dialect
 from relay.server.outlet import SLICE_BYTES, Outlet
 from relay.store.budget import Share
 from relay.store.pager import Pager

@@ -2,34 +2,13 @@
 
 import random
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import msgspec
 
 from relay.protocol.entries import Batch, Borrowed, Entry, Piece, Session, piece
 from relay.protocol.offsets import MAX_OFFSET, Position, spell
 from relay.protocol.reading import End, Event, Frames, Gap, Invalid, Live, Reset, Retry
-
-HEARTBEAT = b": heartbeat\n\n"
-
-
-class Dialect(Protocol):
-    """Turns events into bytes. It holds no position: an event that needs one has it."""
-
-    name: str
-    finished: bool
-    """Set by a dialect that cannot go on after what it has just encoded."""
-
-    def opening(self) -> bytes: ...
-
-    def encode(self, events: Sequence[Event]) -> list[Piece]:
-        """All of it will be written, each part after `address`."""
-
-    def address(self, part: bytes) -> bytes:
-        """Put what is this reader's own into any part of a piece, which other readers may share."""
-
-    def shortcut(self, batch: Batch) -> bytes | None:
-        """A plain batch, ready to write, if that takes no state. It may be left unwritten."""
 
 
 class Native:

@@ -10,11 +10,11 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
+from relay.dialects import HEARTBEAT
 from relay.protocol import frames, jsontext, turns
 from relay.protocol.entries import Batch, Borrowed, Entry, Piece, piece
 from relay.protocol.offsets import Position, spell
 from relay.protocol.reading import End, Event, Frames, Gap, Live, Reset, Retry
-from relay.protocol.sse import HEARTBEAT
 
 NOT_FOUND = {"code": 400, "errorCode": "0x50000000001", "message": "not exist session", "data": None}
 REAL_OFFSETS_FROM = 10**15  # the API's own example sends 10000 for "the start"

@@ -1,0 +1,28 @@
+"""How a stream is spelled for each kind of client, with no I/O. A dialect is a module or a folder here."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from relay.protocol.entries import Batch, Piece
+from relay.protocol.reading import Event
+
+HEARTBEAT = b": heartbeat\n\n"
+
+
+class Dialect(Protocol):
+    """Turns events into bytes. It holds no position: an event that needs one has it."""
+
+    name: str
+    finished: bool
+    """Set by a dialect that cannot go on after what it has just encoded."""
+
+    def opening(self) -> bytes: ...
+
+    def encode(self, events: Sequence[Event]) -> list[Piece]:
+        """All of it will be written, each part after `address`."""
+
+    def address(self, part: bytes) -> bytes:
+        """Put what is this reader's own into any part of a piece, which other readers may share."""
+
+    def shortcut(self, batch: Batch) -> bytes | None:
+        """A plain batch, ready to write, if that takes no state. It may be left unwritten."""

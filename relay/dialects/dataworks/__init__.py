@@ -1,0 +1,1 @@
+"""The DataWorks API: its requests, their signatures, and its streams."""
