@@ -80,7 +80,7 @@ async def test_a_broken_cursor_check_is_reported(broken):
 
 async def test_broken_deduplication_is_reported(broken):
     right = "from = expected - request.number + 1"
-    found = await broken("store/lua/admit.lua", right, "from = 1", "single", "lose_answers", faults=2)
+    found = await broken("store/log/append/admit.lua", right, "from = 1", "single", "lose_answers", faults=2)
     assert found["repeated"]
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from relay import Publisher, Settings
 from relay.store import Store
-from relay.store.pager import Pager
+from relay.store.log.pages.pager import Pager
 from relay.store.sizes import PAGE_BYTES, SHARED_BYTES
 from tests.harness.proxy import Proxy
 from tests.harness.streams import append, chunk, lines, names_of, read, texts_of

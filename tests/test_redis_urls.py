@@ -3,7 +3,7 @@
 import pytest
 
 from relay import Publisher, RelayError, Settings, create_app
-from relay.store.address import Address
+from relay.store.redis.address import Address
 from tests.harness.streams import append, chunk, read, texts_of
 from tests.harness.topologies import Certificates, Cluster, Sentinel, Single
 

@@ -12,7 +12,9 @@ from relay.protocol import frames
 from relay.protocol.appends import Writer
 from relay.protocol.errors import RelayError
 from relay.settings import Settings
-from relay.store import Store, scripts, writes
+from relay.store import Store
+from relay.store.log.append import writes
+from relay.store.redis import scripts
 from tests.harness.streams import ask, chunk, ending, prompt
 
 _CANCEL = {"jsonrpc": "2.0", "method": "session/cancel", "params": {"sessionId": "s"}}

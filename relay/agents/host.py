@@ -21,8 +21,8 @@ from relay.protocol import hosting
 from relay.protocol.errors import RelayError
 from relay.protocol.frames import failure
 from relay.settings import Settings, data_folder, read_file
-from relay.store import conversations
-from relay.store.conversations import Context
+from relay.store.log import conversations
+from relay.store.log.conversations import Context
 
 logger = logging.getLogger("relay.worker")
 

@@ -26,7 +26,7 @@ from relay.protocol.errors import RelayError
 from relay.protocol.frames import Frame
 from relay.protocol.history import member, text_of
 from relay.protocol.recording import is_stray_error
-from relay.store import conversations
+from relay.store.log import conversations
 
 logger = logging.getLogger("relay.worker")
 

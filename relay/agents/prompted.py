@@ -9,7 +9,8 @@ from relay.agents.publisher import Publisher
 from relay.agents.turn import Turn, subject_of
 from relay.protocol.errors import RelayError, is_passing
 from relay.protocol.history import History, text_of
-from relay.store import Store, conversations
+from relay.store import Store
+from relay.store.log import conversations
 
 HISTORY_TURNS, HISTORY_CHARS = 50, 100_000
 

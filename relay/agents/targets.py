@@ -14,8 +14,8 @@ from relay.protocol.errors import RelayError
 from relay.protocol.frames import Frame
 from relay.settings import Settings, transit_seconds
 from relay.store import Store
-from relay.store.address import embedded_socket
-from relay.store.writes import Once
+from relay.store.log.append.writes import Once
+from relay.store.redis.address import embedded_socket
 
 GATHER_SECONDS = 0.005
 

@@ -20,9 +20,10 @@ from relay.agents.waiting import until
 from relay.protocol.errors import RelayError
 from relay.protocol.names import check_name
 from relay.settings import Settings
-from relay.store import conversations, pools
-from relay.store.address import embedded_url
-from relay.store.queue import Queue, Ticket
+from relay.store.log import conversations
+from relay.store.queue import pools
+from relay.store.queue.tickets import Queue, Ticket
+from relay.store.redis.address import embedded_url
 
 logger = logging.getLogger("relay.worker")
 

@@ -19,7 +19,8 @@ from relay.protocol import jsontext
 from relay.protocol.errors import RelayError
 from relay.protocol.names import check_name
 from relay.settings import Settings
-from relay.store import Store, listing, operating
+from relay.store import Store, operating
+from relay.store.index import listing
 
 _PAGE = 200
 

@@ -1,4 +1,4 @@
-"""A session's turn and open requests, folded from its frames. store/lua/turns.lua states the same rules.
+"""A session's turn and open requests, folded from its frames. store/log/turns.lua states the same rules.
 
 Each side numbers its own requests, and a response does not say whose it answers. One that either side could
 have sent answers the client's open call, or else the agent's pending request. An error ends the turn if it

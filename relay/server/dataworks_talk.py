@@ -14,7 +14,7 @@ from relay.server import dataworks, parameters, talk
 from relay.server.calls import Call
 from relay.server.problems import json_response
 from relay.server.sessions import DEFAULT_PAGE, MAX_PAGE
-from relay.store.listing import list_sessions
+from relay.store.index.listing import list_sessions
 
 _PAGES_TO_FILTER = 10
 

@@ -18,8 +18,8 @@ from relay.protocol.errors import RelayError, is_passing
 from relay.protocol.offsets import Position
 from relay.server.metrics import Metrics
 from relay.store import Store
-from relay.store.live import parse_message
-from relay.store.pager import Pager
+from relay.store.log.live import parse_message
+from relay.store.log.pages.pager import Pager
 
 POLL_SECONDS = 0.05
 _SWEEP_SECONDS = 5.0

@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 
 from relay.protocol.errors import STATUS
 from relay.protocol.frames import ENDINGS
-from relay.store.pools import Pool
+from relay.store.queue.pools import Pool
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 _STREAM_ENDS = (

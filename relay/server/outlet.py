@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 from relay.protocol.entries import Borrowed, Piece
 from relay.server.connection import EXTENSION, Connection
 from relay.server.readers import Readers
-from relay.store.budget import Share
+from relay.store.log.pages.budget import Share
 
 SLICE_BYTES = 16 * 1024
 """Of one write. A reader that stalls has about three such copies, which no budget counts."""

@@ -11,7 +11,7 @@ from relay.protocol.reading import End, Retry
 from relay.server.heartbeats import Heartbeats
 from relay.server.metrics import Metrics
 from relay.settings import Settings
-from relay.store.budget import Budget
+from relay.store.log.pages.budget import Budget
 
 DRAINING = Retry("draining", "this replica is shutting down")
 _STILL_SECONDS = 2.0

@@ -12,9 +12,10 @@ from relay.server.feeds import Feeds
 from relay.server.metrics import Metrics
 from relay.server.readers import Readers
 from relay.settings import Settings
-from relay.store import Store, queue
-from relay.store.health import health
-from relay.store.link import TOO_OLD
+from relay.store import Store
+from relay.store.queue.tickets import survey
+from relay.store.redis.health import health
+from relay.store.redis.link import TOO_OLD
 
 logger = logging.getLogger("relay")
 
@@ -84,7 +85,7 @@ class Replica:
         """Besides counting them, this ends overdue prompts that nobody reads."""
         while True:
             with contextlib.suppress(RelayError):  # _check_redis tells of the trouble
-                self.metrics.pools = await queue.survey(self.store, self.settings)
+                self.metrics.pools = await survey(self.store, self.settings)
             await asyncio.sleep(_WATCH_SECONDS)
 
     async def _check_redis(self) -> None:

@@ -12,7 +12,7 @@ from relay.protocol.offsets import MAX_OFFSET
 from relay.server import parameters
 from relay.server.calls import Call
 from relay.server.problems import json_response
-from relay.store import listing
+from relay.store.index import listing
 
 DEFAULT_PAGE, MAX_PAGE = 50, 200
 _PARSE_ASIDE_BYTES = 256 * 1024

@@ -19,8 +19,8 @@ from relay.protocol.requests import check_prompt, check_reply
 from relay.server import grants
 from relay.server.calls import Call
 from relay.store import quotas
-from relay.store.queue import Queue
-from relay.store.writes import ANY_TURN, Once, refusal
+from relay.store.log.append.writes import ANY_TURN, Once, refusal
+from relay.store.queue.tickets import Queue
 
 
 async def create(call: Call, session: object, agent: object) -> str:

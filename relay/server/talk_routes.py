@@ -13,7 +13,7 @@ from relay.server.calls import Call
 from relay.server.events import NATIVE
 from relay.server.problems import json_response
 from relay.server.reader import Reader
-from relay.store import listing
+from relay.store.index import listing
 
 
 async def create(call: Call) -> Response:

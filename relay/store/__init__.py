@@ -1,13 +1,13 @@
 """The only code that speaks Redis."""
 
 from relay.settings import Settings
-from relay.store.connections import Connections
-from relay.store.index import Index
-from relay.store.keys import Keys
-from relay.store.live import Channels
-from relay.store.log import Log
-from relay.store.retention import Retention
-from relay.store.writes import Writes
+from relay.store.index.recency import Index
+from relay.store.log.append.retention import Retention
+from relay.store.log.append.writes import Writes
+from relay.store.log.pages.snapshots import Log
+from relay.store.redis.channels import Channels
+from relay.store.redis.connections import Connections
+from relay.store.redis.keys import Keys
 
 
 class Store:

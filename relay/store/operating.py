@@ -9,8 +9,9 @@ from typing import Any
 from relay.protocol.entries import Session
 from relay.protocol.errors import RelayError, is_passing
 from relay.protocol.names import check_name
-from relay.store import Store, listing
-from relay.store.health import footprint
+from relay.store import Store
+from relay.store.index import listing
+from relay.store.redis.health import footprint
 
 _SLOTS = 16384
 

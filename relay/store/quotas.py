@@ -2,10 +2,11 @@
 
 import hashlib
 
-from relay.store import Store, scripts
-from relay.store.keys import slot_of
+from relay.store import Store
+from relay.store.redis import scripts
+from relay.store.redis.keys import slot_of
 
-_COUNT = scripts.load("count", "allow-oom")
+_COUNT = scripts.load("quotas", "allow-oom")
 
 
 async def count(store: Store, kind: str, subject: bytes, window: int) -> tuple[int, int]:

@@ -1,0 +1,1 @@
+"""A session's log and its state."""

@@ -1,0 +1,128 @@
+-- Every change to a session, as one atomic step.
+--
+-- KEYS: log, state and, with an Idempotency-Key, its record.
+-- ARGV: the request (see writes.py), one mark for each frame, then the frames.
+
+local log, state_key, once_key = KEYS[1], KEYS[2], KEYS[3]
+local request, marks = cmsgpack.unpack(ARGV[1]), ARGV[2]
+
+local shortcut = not once_key and require('log.append.shortcut')(log, state_key, request, marks, ARGV, 3)
+if shortcut then return shortcut end
+
+local FORMAT, MARK = require('constants').FORMAT, require('constants').MARK
+local admit, clock, rights, turns = require('log.append.admit'), require('redis.clock'), require('redis.rights'), require('log.turns')
+
+local ONCE_MS = 3600000
+
+local function refusal(code, detail)
+  return cmsgpack.pack({refused = code, detail = detail})
+end
+
+local function delete(change)
+  local state, commands = change.state, {}
+  if redis.call('EXISTS', log, state_key) == 0 then return refusal('not_found') end
+  commands[1] = {'HSET', state_key, 'format', FORMAT, 'deleted', 1}
+  for _, name in ipairs(redis.call('HKEYS', state_key)) do
+    if name ~= 'format' then commands[#commands + 1] = {'HDEL', state_key, name} end
+  end
+  -- UNLINK frees a long log in the background.
+  commands[#commands + 1] = {redis.acl_check_cmd('UNLINK', log) and 'UNLINK' or 'DEL', log}
+  commands[#commands + 1] = {'PEXPIRE', state.key, change:retention()}
+  commands[#commands + 1] = {'SPUBLISH', request.channel, ''}
+  commands[#commands + 1] = {'SPUBLISH', request.channel .. ':writer', ''}
+  return rights.run_all(commands) or cmsgpack.pack({offset = 0})
+end
+
+-- A writer that will send nothing more. This does not count as use of the session.
+local function leave(state)
+  local commands = {}
+  require('log.append.writers').forget(state, request.writer)
+  state:writes(commands)
+  return rights.run_all(commands) or cmsgpack.pack({offset = 0})
+end
+
+local function replay(record)
+  if string.sub(record, 1, #request.digest) ~= request.digest then return refusal('key_reused') end
+  local first = cmsgpack.unpack(string.sub(record, #request.digest + 1))
+  first.replayed = true
+  -- A write, so that a WAIT after this covers the first attempt too.
+  return rights.run_all({{'SET', once_key, record, 'KEEPTTL'}}) or cmsgpack.pack(first)
+end
+
+local function commit(change, answer)
+  local state = change.state
+  -- A refusal does not make a session, but keeps what `judge` or `rebuild` did.
+  if answer.refused and answer.created then return refusal(answer.refused, answer.detail) end
+  local commands = change:writes(request.op == 'append' and not answer.refused)
+  answer.offset, answer.retention_ms = change.tail, change.kept_ms or state:number('retention')
+  answer.updated = (#change.added > 0 or answer.created) and clock.ms or nil
+  answer.endings = change.endings[1] and change.endings
+  if turns.current(state) > 0 then
+    answer.turn, answer.prompt, answer.cancelled = turns.current(state), state:get('prompt'), state:get('cancel') ~= nil
+  end
+  local packed = cmsgpack.pack(answer)
+  if once_key and not answer.refused then
+    commands[#commands + 1] = {'SET', once_key, request.digest .. packed, 'PX', ONCE_MS}
+  end
+  return rights.run_all(commands) or packed
+end
+
+local function append(change, answer)
+  local state, frames, keys, ids = change.state, {}, request.keys or {}, request.ids or {}
+  for i = 1, #marks do frames[i] = {data = ARGV[i + 2], mark = string.sub(marks, i, i), key = keys[i], id = ids[i]} end
+  local holder = state:get('holder')
+  local contends = holder or request.hold or request.exclusive or string.find(marks, MARK.PROMPT, 1, true)
+  change:judge(contends and not (holder and holder == request.writer))
+
+  local batch, code, detail = admit.check(state, request, frames)
+  if not batch then
+    answer.refused, answer.detail = code, detail
+    return commit(change, answer)
+  end
+  local turn = turns.current(state)
+  code = request.full and answer.created and 'redis_full' or admit.add(change, batch)
+  if code then return refusal(code) end
+  answer.after = request.exclusive and (tonumber(frames[1].prev) or frames[1].offset - 1)
+  if turns.current(state) > 0 then
+    admit.hold(state, request, batch, turns.current(state) ~= turn)
+    change:judge(false)
+  end
+  answer.replies, answer.heard = admit.replies(log, state, request)
+  return commit(change, answer)
+end
+
+local state = require('log.state').open(state_key, {
+  'format', 'deleted', 'closed', 'tail', 'turn', 'prompt', 'deadline', 'waiting', 'holder', 'cancel', 'replies',
+  'retention', 'measured', 'uncut', 'pending', 'calls',
+})
+if (state:number('format') or FORMAT) > FORMAT then return refusal('newer_format', state:get('format')) end
+if state:get('deleted') then return refusal('deleted') end
+if request.op == 'leave' then return leave(state) end
+if request.op == 'delete' then return delete(require('log.append.change').begin(log, state, request)) end
+
+local record = once_key and redis.call('GET', once_key)
+if record then return replay(record) end
+
+local answer = {}
+if not state:get('format') then
+  if redis.call('EXISTS', log) == 1 then
+    if not require('log.append.rebuild')(log, state, request) then return refusal('bare_session') end
+  elseif request.create == 'never' then
+    return refusal('not_found')
+  else
+    answer.created = true
+    state:set('updated', clock.ms)
+    state:set('agent', request.agent)
+  end
+  state:set('format', FORMAT)
+end
+if request.create == 'only' and not answer.created then return refusal('exists') end
+
+local change = require('log.append.change').begin(log, state, request)
+if request.op == 'append' then return append(change, answer) end
+if request.op == 'settle' then change:judge(true) end
+if request.op == 'close' then
+  if turns.current(state) > 0 then change:end_turn('cancelled') end
+  state:set('closed', 1)
+end
+return commit(change, answer)

@@ -1,0 +1,131 @@
+-- One atomic change to a session. It is made in memory, and nothing is written before `writes` is run.
+
+local MARK, LIMIT = require('constants').MARK, require('constants').LIMIT
+local clock, entries, sizes = require('redis.clock'), require('log.entries'), require('log.sizes')
+local turns, writers, digits = require('log.turns'), require('log.append.writers'), require('log.entries').digits
+
+local INLINE_BYTES = 32768 -- a larger batch only rings, and readers fetch it
+local TRIMS_AT_ONCE = 10000 -- beyond what is added
+
+local Change = {}
+Change.__index = Change
+
+function Change.begin(log, state, request)
+  local due = turns.current(state) > 0 and turns.due_at(state) or math.huge
+  local change = {log = log, state = state, request = request, added = {}, endings = {}, due_before = due}
+  change.tail = state:number('tail') or 0
+  return setmetatable(change, Change)
+end
+
+-- What the first new entry follows. A stray bare entry keeps its place in the order.
+local function find_tail(self)
+  local stray = entries.last(self.log, '+', '(' .. entries.id_of(self.tail))
+  if not stray then return digits(self.tail) end
+  local offset, exact = entries.offset_of(stray[1])
+  self.tail = offset
+  self.state:set('unsized', offset)
+  return exact and digits(offset) or stray[1]
+end
+
+-- Add a frame {data, mark, key, id}. `stamp` is the entry's `by`. Returns whether it answered a request.
+function Change:add(frame, stamp, announces)
+  local state, request = self.state, self.request
+  local prev = #self.added > 0 and digits(self.tail) or find_tail(self)
+  self.follows = self.follows or self.tail
+  -- By the clock, so that a failover or a delete does not hand out an old offset again.
+  self.tail = math.max(clock.us, self.tail + 1)
+  local by = {writer = request.writer, announces = announces, cancel_ms = request.cancel_ms}
+  local answered = turns.fold(state, frame, self.tail, by)
+  frame.offset, frame.bytes, frame.prev, frame.turn, frame.stamp = self.tail, #frame.data, prev, state:get('turn') or '0', stamp
+  self.added[#self.added + 1] = frame
+  if prev == '0' then state:set('first', self.tail) end
+  if frame.mark == MARK.END then self.endings[#self.endings + 1] = frame.key end
+  return answered
+end
+
+-- End the running turn for its writer, which is fenced.
+function Change:end_turn(reason, message)
+  local state, holder = self.state, self.state:get('holder')
+  local outcome = message
+    and '"error":{"code":-32603,"message":"' .. message .. '","data":{"reason":"' .. reason .. '"}}'
+    or '"result":{"stopReason":"' .. reason .. '"}'
+  local data = '{"jsonrpc":"2.0","id":' .. (state:get('prompt') or state:get('turn')) .. ',' .. outcome .. '}'
+  if holder then
+    writers.set(state, holder, reason)
+    self.rings_writer = true
+  end
+  self:add({data = data, mark = MARK.END, key = reason}, holder and holder .. ' ' .. reason)
+end
+
+-- End a turn that is past its time. `contending` is false for a writer that is only going on with it.
+function Change:judge(contending)
+  local state, request = self.state, self.request
+  if turns.current(state) <= 0 then return end
+  if clock.ms >= (state:number('cancel') or math.huge) then return self:end_turn('cancelled') end
+  if not contending or clock.ms < turns.due_at(state) then return end
+  -- Whoever has not had Redis for a whole lease cannot tell a dead worker from an outage.
+  if request.steady_ms < (state:get('holder') and state:number('lease') or request.lease_ms) then return end
+  if state:get('waiting') then return self:end_turn('no_worker', 'No worker took the prompt.') end
+  self:end_turn('worker_lost', 'The worker was lost before the turn ended.')
+end
+
+local function write_entries(self, commands)
+  local state, log, added = self.state, self.log, self.added
+  for _, entry in ipairs(added) do
+    local xadd = {
+      'XADD', log, entries.id_of(entry.offset),
+      'frame', entry.data, 'prev', entry.prev, 'turn', entry.turn, 'mark', entry.mark,
+    }
+    if entry.key then xadd[12], xadd[13] = 'key', entry.key end
+    if entry.stamp then xadd[#xadd + 1], xadd[#xadd + 2] = 'by', entry.stamp end
+    commands[#commands + 1] = xadd
+  end
+  local length = redis.call('XLEN', log) + #added
+  if self.request.op == 'append' and length > self.request.max_frames then
+    length = math.max(self.request.max_frames, length - #added - TRIMS_AT_ONCE)
+    commands[#commands + 1] = {'XTRIM', log, 'MAXLEN', length}
+  end
+  sizes.note(state, self.follows, added)
+  state:set('length', length)
+  state:set('tail', self.tail)
+  state:set('updated', clock.ms)
+end
+
+-- What readers are told: the new entries, or nothing but a ring. Nil if there is no news for them.
+local function live_message(self)
+  local state, added, bytes = self.state, self.added, 0
+  local due = turns.current(state) > 0 and turns.due_at(state)
+  for _, entry in ipairs(added) do bytes = bytes + entry.bytes + LIMIT.ENTRY_BYTES end
+  if #added > 0 and bytes <= INLINE_BYTES and not state.changed.closed then
+    local lines = {added[1].prev .. ' ' .. (due and digits(due - clock.ms) or '-')}
+    for i, entry in ipairs(added) do
+      lines[i + 1] = digits(entry.offset) .. ' ' .. entry.turn .. ' ' .. entry.mark .. ' ' .. entry.data
+    end
+    return table.concat(lines, '\n')
+  end
+  if #added > 0 or state.changed.closed or state.changed.format or (due and due < self.due_before) then return '' end
+end
+
+-- How long the session is kept from now. A writer that was given no retention never shortens it.
+function Change:retention()
+  local request = self.request
+  return math.max(request.retention_ms, request.at_least and self.state:number('retention') or 0)
+end
+
+-- The commands that store the change and tell of it. With `renews`, the request's retention takes effect.
+function Change:writes(renews)
+  local state, channel, commands = self.state, self.request.channel, {}
+  if #self.added > 0 then write_entries(self, commands) end
+  if renews and next(state.changed) then state:set('retention', self:retention()) end
+  state:writes(commands)
+  if #commands == 0 then return commands end
+  self.kept_ms = state:number('retention') or self.request.retention_ms
+  commands[#commands + 1] = {'PEXPIRE', state.key, digits(self.kept_ms)}
+  commands[#commands + 1] = {'PEXPIRE', self.log, digits(self.kept_ms)}
+  local message = live_message(self)
+  if message then commands[#commands + 1] = {'SPUBLISH', channel, message} end
+  if self.rings_writer then commands[#commands + 1] = {'SPUBLISH', channel .. ':writer', ''} end
+  return commands
+end
+
+return Change

@@ -1,0 +1,1 @@
+"""Reading a session. Whatever reads entries goes through `Pager`."""

@@ -1,0 +1,93 @@
+"""Reads one session forwards, in pages of bounded size."""
+
+from relay.protocol import turns
+from relay.protocol.entries import Batch, Entry, Extent, Page, Session
+from relay.protocol.ledger import Ledger
+from relay.protocol.offsets import Position, from_entry_id, from_entry_ids, unspell
+from relay.store.log.pages.snapshots import Log, RawEntry, Snapshot, is_scripted
+from relay.store.sizes import PAGE_BYTES, SMALL_PAGE_BYTES
+
+
+class Pager:
+    """Each read learns where the next page ends, which a plain XRANGE can then fetch. Where that is not
+    known, a script walks the entries and counts their bytes.
+    """
+
+    __slots__ = ("_bare", "_log", "_next", "_session")
+
+    def __init__(self, log: Log, session: str) -> None:
+        self._log = log
+        self._session = session
+        self._next: tuple[Position, int | None] | None = None
+        """Where the last page ended, and where the one after it does."""
+        self._bare: tuple[Position, Ledger] | None = None
+
+    async def read(self, after: Position | None, *, whole: bool = False) -> Page:
+        """The page after `after`, or an empty one at the tail. `whole` adds what `Live` needs."""
+        if after is None:
+            found, _ = await self._log.look(self._session, None, whole=whole)
+            session = await self._log.describe(self._session, found, whole=whole)
+            self._next = (session.tail, None)
+            return Page(session.tail, session, Extent(0, session.tail, True), [])
+        for wary in (False, True):
+            found, raw = await self._look(after, whole, wary)
+            session = await self._log.describe(self._session, found, whole=whole)
+            if page := await self._page(after, session, found, raw):
+                break
+        else:  # the frame was removed between the two reads, which the next one will tell
+            page = Page(after, session, Extent(found.first, 0, True), [])
+        self._next = (page.entries[-1].position if page.entries else after, found.next_through)
+        return page
+
+    async def _look(self, after: Position, whole: bool, wary: bool) -> tuple[Snapshot, list[RawEntry]]:
+        log, session = self._log, self._session
+        if self._next is None:
+            return await log.look(session, after, whole=whole, room=SMALL_PAGE_BYTES, wary=wary)
+        async with log.page_slots:
+            if not log.budget.has_room(PAGE_BYTES):
+                return await log.look(session, after, whole=whole, room=SMALL_PAGE_BYTES, wary=wary)
+            through = self._next[1] if self._next[0] == after else None
+            return await log.look(session, after, whole=whole, room=PAGE_BYTES, wary=wary, through=through)
+
+    async def _page(
+        self, after: Position, session: Session, found: Snapshot, raw: list[RawEntry]
+    ) -> Page | None:
+        extent = found.extent(session.tail) if found.checked else Extent(found.first, 0, True)
+        prev = after if extent.has_cursor else extent.removed
+        if (large := found.large) is None:
+            return Page(after, session, extent, await self._entries(raw, prev))
+        position = from_entry_id(large.id.encode())
+
+        async def fetch() -> Batch:
+            raw = await self._log.fetch(self._session, [position], large.bytes)
+            before = unspell(raw[0][1][3]) if raw and is_scripted(raw[0][1]) else prev
+            return Batch(before, await self._entries(raw, before))
+
+        batch = await self._log.sharing.get((self._session, position), large.bytes, fetch)
+        if not batch.entries or not (found.checked or batch.prev == after):
+            return None
+        return Page(after, session, extent, batch.entries, batch)
+
+    async def _entries(self, raw: list[RawEntry], prev: Position) -> list[Entry]:
+        entries: list[Entry] = []
+        turn_text, scripted_turn = b"0", 0
+        for position, (_, fields) in zip(from_entry_ids([each[0] for each in raw]), raw, strict=True):
+            # `is_scripted`, without the call for each frame of a replay.
+            if len(fields) > 7 and fields[6] == b"mark" and fields[2] == b"prev":
+                if fields[5] != turn_text:
+                    turn_text, scripted_turn = fields[5], int(fields[5])
+                entry = Entry(position, fields[1], scripted_turn, fields[7])
+            else:
+                ledger = await self._ledger_at(entries[-1].position if entries else prev)
+                frame = self._log.check_bare(fields)
+                mark = ledger.fold(frame, position)
+                entry, self._bare = Entry(position, frame.data, ledger.turn, mark), (position, ledger)
+            if entry.mark == turns.PROMPT:
+                entry.prev = entries[-1].position if entries else prev
+            entries.append(entry)
+        return entries
+
+    async def _ledger_at(self, position: Position) -> Ledger:
+        if self._bare and self._bare[0] == position:
+            return self._bare[1]
+        return (await self._log.ledger_at(self._session, position))[0]

@@ -1,0 +1,309 @@
+"""Reading a session: its state, the facts for the cursor check, and where its turns start."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from typing import Any, Literal
+
+import msgspec
+
+from relay.protocol import frames, turns
+from relay.protocol.entries import Batch, Entry, Extent, Session
+from relay.protocol.errors import RelayError, status
+from relay.protocol.ledger import Ledger
+from relay.protocol.offsets import Position, from_entry_id, to_entry_id, unspell
+from relay.settings import Settings
+from relay.store.log.append.writes import Writes, refusal
+from relay.store.log.pages.budget import Budget
+from relay.store.log.pages.sharing import Sharing
+from relay.store.redis import scripts
+from relay.store.redis.address import Node
+from relay.store.redis.connections import Connections
+from relay.store.redis.keys import Keys
+from relay.store.redis.link import Command
+from relay.store.sizes import LARGE_BYTES
+
+_LOOK = scripts.load("log.pages.look", "no-writes")
+_BACK = scripts.load("log.pages.back", "no-writes")
+
+_PAGES_AT_ONCE = 16  # bounds what Redis and this process hold for pages on their way
+_BACK_ENTRIES = 1000
+
+RawEntry = tuple[bytes, list[bytes]]
+
+
+class _Pointer(msgspec.Struct):
+    offset: int
+    bytes: int = LARGE_BYTES
+    frame: str | None = None
+
+
+class _Large(msgspec.Struct):
+    id: str
+    bytes: int
+
+
+class Snapshot(msgspec.Struct):
+    """What look.lua found."""
+
+    kind: Literal["scripted", "bare", "missing", "deleted", "newer", "evicted"]
+    format: str = ""
+    now: int = 0
+    tail: str = "0-0"
+    first: int = 0
+    turn: int = 0
+    updated: int = 0
+    closed: bool = False
+    waiting: bool = False
+    agent: str = ""
+    prompt: str = ""
+    ttl: int = -1
+    due: int | None = None
+    ending: _Pointer | None = None
+    pending: list[_Pointer] = []
+    large: _Large | None = None
+    """The entry after the cursor, if that is too large for the page."""
+    next_through: int | None = None
+    checked: bool = False
+    trimmed: bool = False
+    has_cursor: bool = False
+    head: str = ""
+    head_prev: str = ""
+
+    def session(self) -> Session:
+        tail = from_entry_id(self.tail.encode())
+        return Session(
+            tail=tail,
+            turn=self.turn,
+            bare=self.kind == "bare",
+            closed=self.closed,
+            updated_ms=self.updated or int(tail) // 1000,
+            expires_ms=self.now + self.ttl if self.ttl >= 0 else None,
+            expires_in=self.ttl / 1000 if self.ttl >= 0 else None,
+            due_in=None if self.due is None else (self.due - self.now) / 1000,
+            agent=self.agent,
+            prompt_id=self.prompt,
+            waiting=self.waiting,
+        )
+
+    def extent(self, tail: Position) -> Extent:
+        removed = tail
+        if self.head_prev:
+            removed = unspell(self.head_prev.encode())
+        elif self.head:
+            # A bare entry does not say what came before it, so the place just before it stands in.
+            head = from_entry_id(self.head.encode())
+            lost = self.trimmed or 0 < self.first < head
+            removed = (head - 1 if isinstance(head, int) else int(head)) if lost else 0
+        return Extent(self.first, removed, self.has_cursor)
+
+
+_pack = msgspec.msgpack.Encoder().encode
+_unpack = msgspec.msgpack.Decoder(Snapshot).decode
+
+
+class Log:
+    """Reads raise `not_found`, `deleted` or `newer_format` for a session that cannot be read."""
+
+    def __init__(self, connections: Connections, keys: Keys, writes: Writes, settings: Settings) -> None:
+        self._connections = connections
+        self._keys = keys
+        self._writes = writes
+        self._limits = frames.Limits(settings.max_frame_bytes, settings.max_depth)
+        self.page_slots = asyncio.Semaphore(_PAGES_AT_ONCE)
+        self.budget = Budget(settings.max_buffered_bytes)
+        self.sharing = Sharing(self.budget)
+
+    async def state(self, session: str) -> Session:
+        """Without its last ending. It never waits for readers' memory."""
+        found, _ = await self.look(session, None, whole=True)
+        found.ending = None
+        return await self.describe(session, found, whole=True, shared=False)
+
+    async def describe(self, session: str, found: Snapshot, *, whole: bool, shared: bool = True) -> Session:
+        state = found.session()
+        if state.bare and whole:
+            ledger, kept = await self.ledger_at(session, state.tail)
+            state.turn, state.ending = ledger.turn, kept.get(ledger.ending or 0, b"")
+            state.pending = [kept[position] for position in ledger.pending.values()]
+        elif whole:
+            await self._add_frames(session, state, found, shared)
+        return state
+
+    async def _add_frames(self, session: str, state: Session, found: Snapshot, shared: bool) -> None:
+        pointers = [*found.pending, *([found.ending] if found.ending else [])]
+        texts: dict[Position, bytes] = {each.offset: each.frame.encode() for each in pointers if each.frame}
+        if elsewhere := [each for each in pointers if each.frame is None]:
+            offsets, size = tuple(each.offset for each in elsewhere), sum(each.bytes for each in elsewhere)
+
+            async def fetch() -> Batch:
+                raw = await self.fetch(session, offsets, size)
+                return Batch(0, [Entry(from_entry_id(at), fields[1], 0, fields[7]) for at, fields in raw])
+
+            state.shared = await (self.sharing.get((session, offsets), size, fetch) if shared else fetch())
+            texts |= {entry.position: entry.frame for entry in state.shared.entries}
+        state.pending = [texts[each.offset] for each in found.pending if each.offset in texts]
+        state.ending = texts.get(found.ending.offset, b"") if found.ending else b""
+
+    async def look(
+        self,
+        session: str,
+        after: Position | None,
+        *,
+        whole: bool,
+        room: int = 0,
+        wary: bool = False,
+        through: int | None = None,
+    ) -> tuple[Snapshot, list[RawEntry]]:
+        """One atomic read, with the entries `through` an offset or else `room` bytes of them.
+
+        A turn that it finds overdue is ended first. With `wary`, the state's notes of sizes are not believed.
+        """
+        cursor = None if after is None else to_entry_id(after).decode()
+        request = {"whole": whole, "room": room, "wary": wary} | ({"cursor": cursor} if cursor else {})
+        for settled in (False, True):
+            packed, entries = await self._look(session, request, through)
+            found = _unpack(packed)
+            if settled or not (found.kind == "evicted" or (found.due is not None and found.due <= found.now)):
+                break
+            try:
+                await self._writes.settle(session)
+            except RelayError as error:
+                if status(error) < 500:  # a Redis that refuses writes can still be read
+                    raise
+        if found.kind in ("scripted", "bare"):
+            return found, entries
+        if found.kind == "evicted":
+            raise RelayError("unavailable", "Redis is evicting keys; it must run with noeviction")
+        code = {"missing": "not_found", "deleted": "deleted", "newer": "newer_format"}[found.kind]
+        raise refusal(code, session, found.format)
+
+    async def _look(self, session: str, request: dict[str, Any], through: int | None) -> Sequence[Any]:
+        keys, call = self._keys.session(session), self._connections.call
+        script: Command = ("EVALSHA", _LOOK, 2, keys.log, keys.state)
+        if through:
+            look = (*script, _pack(request | {"through": through}))
+            page = ("XRANGE", keys.log, "(" + request["cursor"], to_entry_id(through))
+            try:
+                (packed, _), entries = (await call("read", keys.slot, ("MULTI",), look, page, ("EXEC",)))[-1]
+                return packed, entries
+            except RelayError as error:
+                if error.code != "redis_full":  # which queues nothing in a transaction, not even a read
+                    raise
+        reply: Sequence[Any] = (await call("read", keys.slot, (*script, _pack(request))))[0]
+        return reply
+
+    async def fetch(self, session: str, positions: Sequence[Position], size: int) -> list[RawEntry]:
+        """Those of these entries that the log has. `size` is about their bytes."""
+        keys = self._keys.session(session)
+        commands = [("XRANGE", keys.log, at, at) for at in map(to_entry_id, positions)]
+        found = await self._connections.call("read", keys.slot, *commands, size=size)
+        return [entry for entries in found for entry in entries]
+
+    async def have_entries(self, cursors: Sequence[tuple[str, Position]]) -> list[bool]:
+        """For each session and cursor, whether an entry follows. So does an error: a full read will tell."""
+        asks = [(name, ("XRANGE", b"(" + to_entry_id(at), "+", "COUNT", 1)) for name, at in cursors]
+        return [bool(reply) for reply in await self._ask_logs(asks)]
+
+    async def have_logs(self, sessions: Sequence[str]) -> list[bool]:
+        return [reply == 1 for reply in await self._ask_logs([(name, ("EXISTS",)) for name in sessions])]
+
+    async def _ask_logs(self, asks: Sequence[tuple[str, Command]]) -> list[Any]:
+        """Commands on sessions' logs, in one pipeline for each node. None where a node does not answer."""
+        by_node: dict[Node | None, dict[int, Command]] = {}
+        for number, (session, (verb, *arguments)) in enumerate(asks):
+            keys = self._keys.session(session)
+            by_node.setdefault(self._connections.node(keys.slot), {})[number] = (verb, keys.log, *arguments)
+        replies: dict[int, Any] = {}
+
+        async def ask(node: Node, commands: dict[int, Command]) -> None:
+            found = await self._connections.link("read", node).send(list(commands.values()))
+            replies.update(zip(commands, found, strict=True))
+
+        await asyncio.gather(
+            *(ask(node, each) for node, each in by_node.items() if node), return_exceptions=True
+        )
+        return [replies.get(number) for number in range(len(asks))]
+
+    async def last_turns(
+        self, session: str, count: int | None, before: Position | None
+    ) -> tuple[Position, Position]:
+        """The cursor before the last `count` turns, and the last position before `before`.
+
+        Every entry names the last turn to start, so this takes one read for each turn.
+        """
+        end: Position = 0
+        cursor: Position = 0
+        for step in range((count or 0) + 1):
+            raw = await self._back(session, b"+" if before is None else b"(" + to_entry_id(before), 1)
+            if not raw:
+                return (await self._just_before(session, before) if before and 0 < step == count else 0), end
+            cursor = from_entry_id(raw[0][0])
+            end = cursor if step == 0 else end
+            if count is None or not (turn := await self._turn_after(session, raw[0])):
+                return 0, end
+            before = abs(turn)
+        return cursor, end
+
+    async def _just_before(self, session: str, position: Position) -> Position:
+        """The cursor from which that entry comes with no gap, or 0 if it has been trimmed too."""
+        raw = await self._back(session, to_entry_id(position), 1)
+        return unspell(raw[0][1][3]) if raw and is_scripted(raw[0][1]) else 0
+
+    async def _turn_after(self, session: str, raw: RawEntry) -> int:
+        if is_scripted(raw[1]):
+            return int(raw[1][5])
+        return (await self.ledger_at(session, from_entry_id(raw[0])))[0].turn
+
+    async def ledger_at(self, session: str, position: Position) -> tuple[Ledger, dict[Position, bytes]]:
+        """The state after a bare entry, and the frames that it may point to.
+
+        This goes back to a sure ending before the last turn, and folds from there.
+        """
+        trail: list[tuple[Position, frames.Frame]] = []
+        started, ledger = False, Ledger()
+        async for entry_id, fields in self.backwards(session, to_entry_id(position)):
+            if is_scripted(fields):
+                ledger = Ledger(int(fields[5]))
+                break
+            frame, at = self.check_bare(fields), from_entry_id(entry_id)
+            if frame.mark not in (turns.ASK, turns.END):
+                frame.data = b""
+            if frame.mark == turns.CONTENT and trail and trail[-1][1].mark == turns.CONTENT:
+                trail.pop()
+            if frame.key or frame.mark in (turns.PROMPT, turns.RUNNING, turns.CONTENT):
+                trail.append((at, frame))
+            if frame.mark == turns.END and not frame.id and started:
+                ledger.ending = at
+                break
+            started |= frame.mark in (turns.PROMPT, turns.RUNNING, turns.CONTENT)
+        for at, frame in reversed(trail):
+            ledger.fold(frame, at)
+        return ledger, {at: frame.data for at, frame in trail}
+
+    async def backwards(self, session: str, start: bytes, stop: bytes = b"-") -> AsyncIterator[RawEntry]:
+        """A scripted entry has the size of its frame in place of the frame."""
+        count = 1
+        while raw := await self._back(session, start, count, stop):
+            for entry in raw:
+                yield entry
+            start, count = b"(" + raw[-1][0], min(count * 32, _BACK_ENTRIES)
+
+    async def _back(self, session: str, start: bytes, count: int, stop: bytes = b"-") -> list[RawEntry]:
+        if start == b"(0-0":
+            return []
+        keys = self._keys.session(session)
+        command = ("EVALSHA", _BACK, 1, keys.log, start, stop, count)
+        return list((await self._connections.call("read", keys.slot, command))[0])
+
+    def check_bare(self, fields: list[bytes]) -> frames.Frame:
+        text = dict(zip(fields[::2], fields[1::2], strict=True)).get(b"frame")
+        try:
+            if text is None:
+                raise RelayError("invalid_frame", 'the entry has no "frame" field')
+            return frames.parse(text, self._limits)
+        except RelayError as error:
+            return frames.Frame(error.detail.encode(), turns.INVALID)
+
+
+def is_scripted(fields: list[bytes]) -> bool:
+    return len(fields) > 7 and fields[6] == b"mark" and fields[2] == b"prev"

@@ -1,0 +1,95 @@
+-- A session's state hash, changed in memory until `writes` says how to store it.
+-- docs/storage.md describes the fields.
+
+local digits = require('log.entries').digits
+
+local State, List = {}, {}
+State.__index, List.__index = State, List
+
+-- The fields in `names` are read now, and any other when it is first asked for.
+function State.open(key, names)
+  local values, found = {}, redis.call('HMGET', key, unpack(names))
+  for i = 1, #names do values[names[i]] = found[i] end
+  return setmetatable({key = key, values = values, changed = {}, lists = {}}, State)
+end
+
+function State:get(name)
+  if self.values[name] == nil then self.values[name] = redis.call('HGET', self.key, name) end
+  return self.values[name] or nil
+end
+
+function State:number(name)
+  return tonumber(self:get(name))
+end
+
+function State:set(name, value)
+  if value == nil and self:get(name) == nil then return end
+  self.values[name], self.changed[name] = type(value) == 'number' and digits(value) or value or false, true
+end
+
+-- A field whose lines are `VALUE KEY`, oldest first.
+function State:list(name)
+  if not self.lists[name] then
+    local list = setmetatable({keys = {}, values = {}, places = {}, count = 0, start = 1}, List)
+    for value, key in string.gmatch(self:get(name) or '', '(%S+) ([^\n]*)\n') do list:put(key, value) end
+    list.changed, self.lists[name] = false, list
+  end
+  return self.lists[name]
+end
+
+-- Add the commands that store the changes.
+function State:writes(commands)
+  for name, list in pairs(self.lists) do
+    if list.changed then self:set(name, list:text()) end
+  end
+  local set, unset = {'HSET', self.key}, {'HDEL', self.key}
+  for name in pairs(self.changed) do
+    if self.values[name] then
+      set[#set + 1], set[#set + 2] = name, self.values[name]
+    else
+      unset[#unset + 1] = name
+    end
+  end
+  -- In this order the hash is never empty: while a Cluster slot moves, a script cannot make a key again.
+  if #set > 2 then commands[#commands + 1] = set end
+  if #unset > 2 then commands[#commands + 1] = unset end
+end
+
+function List:get(key)
+  return self.values[key]
+end
+
+function List:remove(key)
+  if not self.values[key] then return false end
+  self.values[key], self.places[key], self.count, self.changed = nil, nil, self.count - 1, true
+  return true
+end
+
+function List:put(key, value)
+  self:remove(key)
+  self.keys[#self.keys + 1] = key
+  self.values[key], self.places[key], self.count, self.changed = value, #self.keys, self.count + 1, true
+end
+
+-- Iterates over keys and values, oldest first.
+function List:each()
+  while self.start <= #self.keys and self.places[self.keys[self.start]] ~= self.start do
+    self.start = self.start + 1
+  end
+  local place = self.start - 1
+  return function()
+    while place < #self.keys do
+      place = place + 1
+      local key = self.keys[place]
+      if self.places[key] == place then return key, self.values[key] end
+    end
+  end
+end
+
+function List:text()
+  local lines = {}
+  for key, value in self:each() do lines[#lines + 1] = value .. ' ' .. key .. '\n' end
+  return #lines > 0 and table.concat(lines) or nil
+end
+
+return State

@@ -1,0 +1,74 @@
+-- Note that a worker is alive, and give it the next entry of its pool's queue.
+--
+-- KEYS: queue, workers. ARGV: the request (see tickets.py).
+-- Two workers may come to hold one entry. That is harmless, since only one gets the turn's lease.
+
+local queue, workers = KEYS[1], KEYS[2]
+local request = cmsgpack.unpack(ARGV[1])
+local me, GROUP = request.worker, 'workers'
+local SCAN = 1000
+local UNTOUCHED_MS = 1000 -- a worker with room acts on an entry at once
+
+local now = require('redis.clock').ms
+
+local denial = require('redis.rights').denial({
+  {'ZADD', workers, '0', ''}, {'ZREM', workers, ''}, {'PEXPIRE', workers, '1'}, {'SPUBLISH', request.channel, ''},
+})
+if denial then return denial end
+
+if redis.call('EXISTS', queue) == 0 or #redis.call('XINFO', 'GROUPS', queue) == 0 then
+  redis.call('XGROUP', 'CREATE', queue, GROUP, 0, 'MKSTREAM')
+end
+redis.call('ZADD', workers, now + request.alive_ms, me)
+redis.call('PEXPIRE', queue, request.retention_ms)
+redis.call('PEXPIRE', workers, request.retention_ms)
+
+-- Deleting a consumer would lose its entries, so one that is gone stays until others have them.
+for _, gone in ipairs(redis.call('ZRANGE', workers, '-inf', now, 'BYSCORE', 'LIMIT', 0, SCAN)) do
+  if #redis.call('XPENDING', queue, GROUP, '-', '+', 1, gone) == 0 then
+    redis.call('XGROUP', 'DELCONSUMER', queue, GROUP, gone)
+    redis.call('ZREM', workers, gone)
+  end
+end
+if request.alive_ms == 0 then redis.call('SPUBLISH', request.channel, '') end
+if not request.has_room then return false end
+
+local function is_alive(worker)
+  return (tonumber(redis.call('ZSCORE', workers, worker)) or 0) > now
+end
+
+-- The worker that an entry must still wait for, if any: the one that has the session's context.
+local function home_of(entry)
+  local fields = require('log.entries').fields_of(entry[2])
+  local waited = now - tonumber(string.match(entry[1], '%d+'))
+  return waited < (tonumber(fields.stay_ms) or 0) and fields.home and is_alive(fields.home) and fields.home
+end
+
+local skip = {}
+for _, id in ipairs(request.skip) do skip[id] = true end
+
+for _, pending in ipairs(redis.call('XPENDING', queue, GROUP, '-', '+', SCAN)) do
+  local id, holder, idle_ms = unpack(pending)
+  if not skip[id] then
+    local entry = redis.call('XRANGE', queue, id, id)[1]
+    if not entry then
+      redis.call('XACK', queue, GROUP, id)
+    elseif holder == me then
+      return {now, entry}
+    elseif (home_of(entry) or me) == me and (idle_ms > UNTOUCHED_MS or not is_alive(holder)) then
+      redis.call('XCLAIM', queue, GROUP, me, 0, id, 'JUSTID')
+      return {now, entry}
+    end
+  end
+end
+
+for _ = 1, SCAN do
+  local read = redis.call('XREADGROUP', 'GROUP', GROUP, me, 'COUNT', 1, 'STREAMS', queue, '>')
+  if not read then break end
+  local entry = read[1][2][1]
+  local home = home_of(entry) or me
+  if home == me then return {now, entry} end
+  redis.call('XCLAIM', queue, GROUP, home, 0, entry[1], 'JUSTID')
+  redis.call('SPUBLISH', request.channel, home)
+end
+return false

@@ -1,0 +1,1 @@
+"""Reaching Redis: addresses, primaries, connections, channels, keys and scripts."""

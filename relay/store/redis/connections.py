@@ -1,0 +1,218 @@
+"""A fixed set of links for each primary, and the retries that are always safe."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from redis import exceptions as redis
+
+from relay.protocol.errors import RelayError
+from relay.settings import Settings, milliseconds, transit_seconds
+from relay.store.redis import scripts, topology
+from relay.store.redis.address import Address, Node
+from relay.store.redis.link import Command, Link
+
+# Apart, so that a replay does not hold up appends, nor a WAIT the readers, nor a large frame anybody.
+Lane = Literal["read", "write", "live", "bulk"]
+
+_RECONNECT_AFTER = 0.1
+_REDIRECTS = 20
+_BULK_BYTES = 512 * 1024
+_REPLICATION_SECONDS = 1.0
+# Replies that keep every writer from renewing its lease.
+_OUTAGES = ("MISCONF", "NOREPLICAS", "BUSY")
+
+
+class Connections:
+    def __init__(self, settings: Settings, gather: float) -> None:
+        self.address = Address.of(settings)
+        self.on_push: Callable[[Link, Any], None] = lambda link, reply: None
+        self.on_reroute: Callable[[], None] = lambda: None
+        """Called when a link has failed or a slot has moved."""
+        self.on_trouble: list[Callable[[], None]] = []
+        """Called when Redis may have lost writes."""
+        self.has_answered = False
+        self.observe: Callable[[float | None], None] = lambda seconds: None
+        """Told how long each call took, or None if it failed."""
+        self._timeout = settings.redis_timeout
+        self._gather = gather
+        self._topology = topology.KINDS[self.address.kind](self.address, self._timeout, self._changed)
+        self._links: dict[tuple[Lane, Node], Link] = {}
+        self._troubled_at: float | None = None
+        self._stumbled_at: dict[Node, float] = {}
+        self._closed = False
+
+    async def call(
+        self, lane: Lane, slot: int, *commands: Command, replicas: int = 0, size: int = 0
+    ) -> list[Any]:
+        """Run commands on the slot's primary, one reply each, then wait for that many replicas to have them.
+
+        They are sent again only if Redis says that it did not run them. `size` is the bytes of frames that
+        they send or fetch, if that may be large.
+        """
+        started = time.monotonic()
+        try:
+            replies = await self._call("bulk" if size > _BULK_BYTES else lane, slot, commands, replicas, size)
+        except RelayError:
+            self.observe(None)
+            raise
+        self.observe(time.monotonic() - started)
+        return replies
+
+    async def _call(
+        self, lane: Lane, slot: int, commands: Sequence[Command], replicas: int, size: int
+    ) -> list[Any]:
+        asked: Node | None = None
+        first: list[Command] = []
+        for _ in range(_REDIRECTS):
+            node = asked or self._topology.node(slot) or await self._topology.find(slot)
+            link = self.link(lane, node)
+            if asked:
+                first.append(("ASKING",))
+            replies = await link.send([*first, *commands] if first else commands, transit_seconds(size))
+            error, replies, first = _error(replies), replies[len(first) :], []
+            if error is None:
+                if replicas:
+                    await self._replicate(node, link, replicas)
+                return replies
+            if isinstance(error, redis.NoScriptError):
+                first = [
+                    ("SCRIPT", "LOAD", scripts.SOURCES[str(c[1])]) for c in commands if c[0] == "EVALSHA"
+                ]
+            elif isinstance(error, redis.MovedError):
+                self._topology.moved(slot, _named(error, node))
+                asked = None
+            elif isinstance(error, redis.AskError):
+                asked = _named(error, node)
+            elif isinstance(error, redis.TryAgainError):  # the slot's keys are on their way to another node
+                asked = None
+                await asyncio.sleep(0.05)
+            else:
+                raise self._refusal(node, link, error)
+        raise RelayError("unavailable", "the session's Cluster slot is moving")
+
+    async def _replicate(self, node: Node, link: Link, replicas: int) -> None:
+        """WAIT counts only for the connection that wrote, and reports a shortfall as a number."""
+        patience_ms = milliseconds(min(_REPLICATION_SECONDS, self._timeout / 2))
+        reached = await link.replicated(("WAIT", replicas, patience_ms))
+        if isinstance(reached, Exception):
+            raise self._refusal(node, link, reached)
+        if reached < replicas:
+            detail = (
+                f"{reached} of {replicas} Redis replicas have the append (--min-replicas); it may be stored"
+            )
+            raise RelayError("unavailable", detail)
+
+    def _refusal(self, node: Node, link: Link, error: Exception) -> RelayError:
+        if isinstance(error, redis.OutOfMemoryError):
+            return RelayError("redis_full", "Redis is full (maxmemory); nothing was stored")
+        if str(error).startswith("NORIGHT "):  # from rights.lua
+            return RelayError(
+                "redis_denied", f"the Redis user may not run {str(error)[8:]}; nothing was stored"
+            )
+        if isinstance(error, redis.ReadOnlyError | redis.MasterDownError):
+            link.demote()
+        elif isinstance(error, redis.ClusterDownError):  # by default, one lost shard stops them all
+            self._stumbled_at |= dict.fromkeys(self._topology.primaries, time.monotonic())
+        elif str(error).startswith(_OUTAGES):
+            self._stumbled_at[node] = time.monotonic()
+        return RelayError("unavailable", f"Redis refused: {error}")
+
+    async def ask_all(self, command: Command) -> list[Any]:
+        """Every primary's reply, which may be an error."""
+        if not self._topology.primaries:
+            await self._topology.find(0)
+        links = [self.link("read", node) for node in self._topology.primaries]
+
+        async def ask(link: Link) -> Any:
+            [reply] = await link.send([command])
+            self.has_answered = True
+            return reply
+
+        replies = await asyncio.gather(*map(ask, links), return_exceptions=True)
+        if failures := [reply for reply in replies if isinstance(reply, RelayError)]:
+            raise failures[0]
+        return replies
+
+    def node(self, slot: int) -> Node | None:
+        """The slot's primary, if it is known yet."""
+        self._topology.watch()
+        return self._topology.node(slot)
+
+    def link(self, lane: Lane, node: Node) -> Link:
+        if self._closed:
+            raise RelayError("unavailable", "the connections to Redis are closed")
+        link = self._links.get((lane, node))
+        if link is None or (link.failure and time.monotonic() > link.failed_at + _RECONNECT_AFTER):
+            link = self._links[lane, node] = self._connect(lane, node)
+        return link
+
+    def steady_for(self, slot: int) -> float:
+        """How long this process has had the slot's primary without a break."""
+        node = self._topology.node(slot)
+        link = self._links.get(("read", node)) if node else None
+        if not (node and link and link.connected_at) or link.failure:
+            return 0.0
+        return time.monotonic() - max(link.connected_at, self._stumbled_at.get(node, 0.0))
+
+    def troubled_within(self, seconds: float) -> bool:
+        """Whether a connection was lost or a primary changed that recently."""
+        return self._troubled_at is not None and time.monotonic() < self._troubled_at + seconds
+
+    async def close(self) -> None:
+        self._closed = True
+        await asyncio.gather(self._topology.close(), *(link.close() for link in self._links.values()))
+
+    def _connect(self, lane: Lane, node: Node) -> Link:
+        link: Link = Link(
+            self.address.connection(node),
+            self.address.name(node),
+            self._timeout,
+            primary=True,
+            gather=self._gather if lane == "write" else 0.0,
+            on_push=(lambda reply: self.on_push(link, reply)) if lane == "live" else None,
+            on_trouble=lambda: self._link_in_trouble(lane, node, link),
+        )
+        return link
+
+    def _link_in_trouble(self, lane: Lane, node: Node, link: Link) -> None:
+        if lane != "live" and node in self._topology.primaries:
+            self._stumbled_at[node] = time.monotonic()
+        if not link.failure:
+            return
+        if link.demoted:  # the node's name, or a proxy, may lead new connections to the new primary
+            for other in [other for (_, place), other in self._links.items() if place == node]:
+                other.fail("it is a replica, not a primary")
+        elif lane in ("read", "write") and (bulk := self._links.get(("bulk", node))):
+            bulk.fail("another connection to it has failed")  # it would wait long for a large frame
+        self._troubled_at = time.monotonic()
+        self.on_reroute()
+        if link.connected_at:  # one more failure to connect is no news
+            self._tell_of_trouble()
+
+    def _changed(self) -> None:
+        primaries = self._topology.primaries
+        self._stumbled_at = {node: at for node, at in self._stumbled_at.items() if node in primaries}
+        for lane, node in [key for key in self._links if key[1] not in primaries]:
+            self._links.pop((lane, node)).fail("it is no longer a primary")
+        self.on_reroute()
+
+    def _tell_of_trouble(self) -> None:
+        for listener in self.on_trouble:
+            listener()
+
+
+def _named(redirect: redis.AskError, sender: Node) -> Node:
+    """A node that does not know its clients' way to the other one leaves out the host."""
+    return redirect.host or sender[0], redirect.port
+
+
+def _error(replies: list[Any]) -> Exception | None:
+    """The first error, looking inside the reply of an EXEC too."""
+    for reply in replies:
+        if isinstance(reply, Exception):
+            return reply
+    if len(replies) > 2 and replies[-2] == b"QUEUED":
+        return _error(replies[-1])
+    return None

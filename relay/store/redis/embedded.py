@@ -1,0 +1,130 @@
+"""A private Redis in the data folder, for a relay that was given none."""
+
+import contextlib
+import fcntl
+import logging
+import shutil
+import subprocess
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from relay.protocol.errors import RelayError
+from relay.settings import Settings
+from relay.store.redis.address import embedded_socket
+
+logger = logging.getLogger("relay.redis")
+
+_MAX_SOCKET_PATH = 100  # sun_path has 104 bytes on macOS and 108 on Linux
+_NOT_INSTALLED = (
+    "neither redis-server nor valkey-server is on PATH. Install one (apt install redis-server, "
+    "dnf install valkey or brew install valkey), or name a running Redis with --redis URL"
+)
+
+
+@contextlib.contextmanager
+def embedded_redis(settings: Settings) -> Iterator[None]:
+    """Start Redis, or take over one that answers on the folder's socket. The last relay to leave stops it."""
+    server = _Server(embedded_socket(settings))
+    with server.open("relays.lock") as relays:
+        fcntl.flock(relays, fcntl.LOCK_SH)
+        server.ensure()
+        done = threading.Event()
+        watcher = threading.Thread(target=server.watch, args=[done], daemon=True)
+        watcher.start()
+        try:
+            yield
+        finally:
+            done.set()
+            watcher.join()
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(relays, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                server.stop()
+
+
+class _Server:
+    def __init__(self, socket: Path) -> None:
+        if len(bytes(socket)) > _MAX_SOCKET_PATH:
+            raise ValueError(f"--data-dir: {socket} is too long a path for a socket; choose a shorter one")
+        self._socket = socket
+        self._folder = socket.parent
+        self._child: subprocess.Popen[bytes] | None = None
+        self._client = redis.Redis(
+            unix_socket_path=str(socket), retry=Retry(NoBackoff(), 0), socket_timeout=30
+        )
+
+    def open(self, name: str) -> TextIO:
+        try:
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            return (self._folder / name).open("a")
+        except OSError as error:
+            raise ValueError(f"--data-dir: cannot write to {self._folder}: {error.strerror}") from None
+
+    def ensure(self) -> None:
+        with self.open("start.lock") as starting:
+            fcntl.flock(starting, fcntl.LOCK_EX)
+            if self._state() == "absent":
+                self._start()
+            while self._state() != "ready":
+                if self._child is None or self._child.poll() is not None:
+                    log = self._folder / "redis.log"
+                    raise RelayError("unavailable", f"the embedded Redis did not start; see {log}")
+                time.sleep(0.02)
+
+    def watch(self, done: threading.Event) -> None:
+        while not done.wait(1):
+            if self._state() == "absent":
+                logger.warning("The embedded Redis has stopped; starting it again")
+                try:
+                    self.ensure()
+                except RelayError as error:
+                    logger.error("%s", error)
+
+    def stop(self) -> None:
+        with contextlib.suppress(redis.RedisError):
+            self._client.shutdown()
+        self._client.close()
+        if self._child:
+            self._child.wait(30)
+
+    def _state(self) -> str:
+        while True:
+            try:
+                self._client.ping()
+            except (redis.BusyLoadingError, redis.TimeoutError):
+                time.sleep(0.05)  # it is there: a second one must not open its files
+            except redis.ConnectionError:
+                return "absent"
+            except redis.ResponseError:
+                return "ready"
+            else:
+                return "ready"
+
+    def _start(self) -> None:
+        if not (program := shutil.which("redis-server") or shutil.which("valkey-server")):
+            raise RelayError("unavailable", _NOT_INSTALLED)
+        options = {
+            "port": "0",
+            "unixsocket": self._socket.name,
+            "unixsocketperm": "600",
+            "appendonly": "yes",
+            "appendfsync": "always",
+            "save": "",
+            "maxmemory-policy": "noeviction",
+        }
+        with self.open("redis.log") as log:
+            # In a session of its own, so that Ctrl-C stops the relay first and Redis after it.
+            self._child = subprocess.Popen(
+                [program, *(word for name, value in options.items() for word in (f"--{name}", value))],
+                cwd=self._folder,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )

@@ -1,0 +1,53 @@
+"""What Redis says of itself, and of the room that a session takes."""
+
+import msgspec
+
+from relay.protocol.errors import RelayError
+from relay.store import Store
+from relay.store.redis.link import too_old
+
+
+class Health(msgspec.Struct):
+    """Over all primaries: the fullest one's memory, and whether any evicts or fails to persist."""
+
+    used_bytes: int
+    max_bytes: int
+    evicts: bool
+    persists: bool
+
+
+async def health(store: Store) -> Health:
+    replies = await store.connections.ask_all(("INFO",))
+    # A Redis user that may not run INFO can still do all else.
+    texts = [reply.decode(errors="replace") if isinstance(reply, bytes) else "" for reply in replies]
+    nodes = [dict(line.split(":", 1) for line in text.splitlines() if ":" in line) for text in texts]
+    for node in nodes:  # a link finds this out by HELLO, which came with 6.0
+        if old := too_old(node.get("redis_version", "")):
+            raise RelayError("unavailable", f"Redis cannot be used: {old}")
+    memory = [(int(node.get("used_memory", 0)), int(node.get("maxmemory", 0))) for node in nodes]
+    statuses = ("rdb_last_bgsave_status", "aof_last_write_status", "aof_last_bgrewrite_status")
+    return Health(
+        *max(memory, key=lambda pair: (pair[1] and pair[0] / pair[1], pair[0])),
+        evicts=any(node.get("maxmemory_policy", "noeviction") != "noeviction" for node in nodes),
+        persists=all(node.get(status, "ok") == "ok" for node in nodes for status in statuses),
+    )
+
+
+class Footprint(msgspec.Struct):
+    entries: int
+    bytes: int
+    holder: str
+    """The name of the writer that holds the lease, if one does."""
+
+
+async def footprint(store: Store, session: str) -> Footprint:
+    keys = store.keys.session(session)
+    entries, log, state, (holder, name) = await store.connections.call(
+        "read",
+        keys.slot,
+        ("XLEN", keys.log),
+        ("MEMORY", "USAGE", keys.log, "SAMPLES", 0),
+        ("MEMORY", "USAGE", keys.state),
+        ("HMGET", keys.state, "holder", "name"),
+    )
+    return Footprint(entries, (log or 0) + (state or 0), (name or holder).decode() if holder else "")
