@@ -10,7 +10,7 @@ from urllib.parse import urlencode
 import httpx
 import psutil
 
-from relay.server.tokens import mint
+from relay.server.access.tokens import mint
 from relay.settings import Settings
 from tests.harness.processes import Process, Stack, accepts, free_port
 from tests.harness.tools import ROOT, need

@@ -8,8 +8,8 @@ from relay.agents.worker import Worker
 from relay.client.events import End, Event, Frame, Gap, Invalid, Live, Reset
 from relay.client.following import follow
 from relay.protocol.errors import RelayError
+from relay.server.access.grants import Grant
 from relay.server.app import create_app
-from relay.server.grants import Grant
 from relay.settings import Settings
 
 __all__ = [

@@ -4,8 +4,8 @@ import uuid
 
 import pytest
 
-from relay.server.actions import ACTIONS
-from relay.server.routes import ROUTES
+from relay.server.routes.actions import ACTIONS
+from relay.server.routes.table import ROUTES
 from tests.harness.credentials import ALL_SCOPES, OTHER_SECRET, SECRET, bearer, token
 from tests.harness.streams import append, ask, chunk, ending, frames_of, prompt, read
 from tests.harness.waiting import wait_until

@@ -8,8 +8,8 @@ import pytest
 
 from relay import Settings
 from relay.server.connection import Connection
-from relay.server.reader import Reader
 from relay.server.serve import Server
+from relay.server.streaming.reader import Reader
 from tests.harness.streams import append, chunk, lines
 from tests.harness.waiting import eventually
 

@@ -8,9 +8,9 @@ import pytest
 import schemathesis
 from jsonschema import Draft202012Validator
 
-from relay.server.actions import ACTIONS
-from relay.server.calls import Operation
-from relay.server.routes import ROUTES
+from relay.server.routes.actions import ACTIONS
+from relay.server.routes.calls import Operation
+from relay.server.routes.table import ROUTES
 from tests.harness.streams import append, ask, chunk, ending, parse, read
 
 DOCUMENT = json.loads(files("relay.server").joinpath("openapi.json").read_text())

@@ -14,8 +14,8 @@ from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from jwt.utils import base64url_encode
 
 from relay import BlockingPublisher, End, Frame, Publisher, RelayError, Settings, create_app, follow
-from relay.server import jwks
-from relay.server.tokens import Tokens
+from relay.server.access import jwks
+from relay.server.access.tokens import Tokens
 from tests.harness.credentials import OTHER_SECRET, SECRET, Issuer, bearer, token
 from tests.harness.processes import run_relay
 from tests.harness.streams import append, chunk, lines, open_stream, parse, read, texts_of

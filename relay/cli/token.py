@@ -3,8 +3,8 @@
 import click
 
 from relay.cli.options import with_settings
-from relay.server.grants import SCOPES, check_pattern
-from relay.server.tokens import mint
+from relay.server.access.grants import SCOPES, check_pattern
+from relay.server.access.tokens import mint
 from relay.settings import Settings
 
 

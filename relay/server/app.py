@@ -14,11 +14,11 @@ from starlette.types import ASGIApp
 
 from relay.protocol.errors import RelayError
 from relay.protocol.names import BAD_NAME
-from relay.server.access import Authorize
-from relay.server.calls import Endpoint
-from relay.server.problems import problem
+from relay.server.access.check import Authorize
+from relay.server.answers import problem
 from relay.server.replica import Replica
-from relay.server.routes import ROUTES
+from relay.server.routes.calls import Endpoint
+from relay.server.routes.table import ROUTES
 from relay.settings import Settings
 
 

@@ -7,10 +7,10 @@ import time
 
 from relay.protocol.errors import RelayError
 from relay.protocol.frames import Limits
-from relay.server.access import Access, Authorize
-from relay.server.feeds import Feeds
+from relay.server.access.check import Access, Authorize
 from relay.server.metrics import Metrics
-from relay.server.readers import Readers
+from relay.server.streaming.feeds import Feeds
+from relay.server.streaming.streams import Readers
 from relay.settings import Settings
 from relay.store import Store
 from relay.store.queue.tickets import survey

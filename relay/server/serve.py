@@ -13,7 +13,7 @@ from types import FrameType
 import prometheus_client
 import uvicorn
 
-from relay.server.access import is_loopback
+from relay.server.access.check import is_loopback
 from relay.server.app import LeanApp, build_app
 from relay.server.connection import Connection
 from relay.server.replica import Replica

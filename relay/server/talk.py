@@ -16,8 +16,8 @@ from relay.protocol.appends import Ack
 from relay.protocol.errors import RelayError
 from relay.protocol.names import check_name
 from relay.protocol.requests import check_prompt, check_reply
-from relay.server import grants
-from relay.server.calls import Call
+from relay.server.access import grants
+from relay.server.routes.calls import Call
 from relay.store import quotas
 from relay.store.log.append.writes import ANY_TURN, Once, refusal
 from relay.store.queue.tickets import Queue

@@ -10,8 +10,8 @@ import jwt
 import msgspec
 
 from relay.protocol.errors import RelayError
-from relay.server import jwks
-from relay.server.grants import Grant
+from relay.server.access import jwks
+from relay.server.access.grants import Grant
 from relay.settings import Settings, read_file
 
 MIN_SECRET_BYTES = 32

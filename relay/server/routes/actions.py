@@ -1,7 +1,7 @@
 """The DataWorks API's actions, each with the scope that it needs."""
 
-from relay.server import dataworks, dataworks_talk
-from relay.server.calls import Call, Operation
+from relay.server.routes import dataworks, dataworks_talk
+from relay.server.routes.calls import Call, Operation
 
 ACTIONS = {
     "LoadAgentSession": Operation("read", dataworks.load, dataworks.refuse_stream),

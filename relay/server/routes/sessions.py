@@ -9,9 +9,9 @@ from relay.protocol import batches, names
 from relay.protocol.appends import Writer
 from relay.protocol.errors import RelayError, status
 from relay.protocol.offsets import MAX_OFFSET
-from relay.server import parameters
-from relay.server.calls import Call
-from relay.server.problems import json_response
+from relay.server.answers import json_response
+from relay.server.routes import parameters
+from relay.server.routes.calls import Call
 from relay.store.index import listing
 
 DEFAULT_PAGE, MAX_PAGE = 50, 200

@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from relay.protocol.entries import Borrowed, Piece
 from relay.server.connection import EXTENSION, Connection
-from relay.server.readers import Readers
+from relay.server.streaming.streams import Readers
 from relay.store.log.pages.budget import Share
 
 SLICE_BYTES = 16 * 1024

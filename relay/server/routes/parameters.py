@@ -9,7 +9,7 @@ import msgspec
 
 from relay.protocol.errors import RelayError
 from relay.protocol.offsets import Position, parse_cursor
-from relay.server.calls import Call
+from relay.server.routes.calls import Call
 from relay.store.log.append.writes import Once
 
 _Text = TypeVar("_Text", bound=str)

@@ -6,7 +6,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.responses import PlainTextResponse, Response
 
 from relay.protocol.errors import RelayError
-from relay.server.calls import Call
+from relay.server.routes.calls import Call
 
 
 async def healthz(call: Call) -> Response:

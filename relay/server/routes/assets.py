@@ -8,7 +8,7 @@ from pathlib import Path
 from starlette.responses import Response
 
 from relay.protocol.errors import RelayError
-from relay.server.calls import Call
+from relay.server.routes.calls import Call
 
 _WEB = Path(__file__).with_name("web")
 _TYPES = {

@@ -8,11 +8,12 @@ from relay.protocol import batches, jsontext
 from relay.protocol.errors import RelayError
 from relay.protocol.offsets import MAX_OFFSET
 from relay.protocol.reading import OneTurn, Reading
-from relay.server import parameters, talk
-from relay.server.calls import Call
-from relay.server.events import NATIVE
-from relay.server.problems import json_response
-from relay.server.reader import Reader
+from relay.server import talk
+from relay.server.answers import json_response
+from relay.server.routes import parameters
+from relay.server.routes.calls import Call
+from relay.server.routes.native import NATIVE
+from relay.server.streaming.reader import Reader
 from relay.store.index import listing
 
 

@@ -9,9 +9,9 @@ from starlette.types import ASGIApp
 from relay.dialects.native import Native, retry
 from relay.protocol.errors import RelayError, is_passing
 from relay.protocol.reading import Reading, Retry, Until
-from relay.server import calls, parameters
-from relay.server.calls import Call
-from relay.server.reader import Reader
+from relay.server.routes import calls, parameters
+from relay.server.routes.calls import Call
+from relay.server.streaming.reader import Reader
 
 MAX_WAIT_SECONDS = 86_400
 MAX_LAST_TURNS = 1000

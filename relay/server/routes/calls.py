@@ -15,9 +15,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from relay.protocol.errors import RelayError, status
 from relay.protocol.names import check_name
-from relay.server import grants
+from relay.server.access import grants
+from relay.server.answers import problem
 from relay.server.connection import EXTENSION
-from relay.server.problems import problem
 from relay.server.replica import Replica
 
 logger = logging.getLogger("relay.request")

@@ -10,10 +10,11 @@ from relay.dialects.dataworks import params
 from relay.protocol import names
 from relay.protocol.errors import RelayError, status
 from relay.protocol.reading import OneTurn, Reading
-from relay.server import dataworks, parameters, talk
-from relay.server.calls import Call
-from relay.server.problems import json_response
-from relay.server.sessions import DEFAULT_PAGE, MAX_PAGE
+from relay.server import talk
+from relay.server.answers import json_response
+from relay.server.routes import dataworks, parameters
+from relay.server.routes.calls import Call
+from relay.server.routes.sessions import DEFAULT_PAGE, MAX_PAGE
 from relay.store.index.listing import list_sessions
 
 _PAGES_TO_FILTER = 10

@@ -15,10 +15,10 @@ from relay.protocol import jsontext
 from relay.protocol.errors import RelayError, status
 from relay.protocol.names import check_name
 from relay.protocol.reading import Reading
-from relay.server import parameters
-from relay.server.calls import Call
-from relay.server.problems import json_response
-from relay.server.reader import Reader
+from relay.server.answers import json_response
+from relay.server.routes import parameters
+from relay.server.routes.calls import Call
+from relay.server.streaming.reader import Reader
 
 HEARTBEAT_SECONDS = 4.0  # the SDKs give up after 10 s of silence
 _PARSE_ASIDE_BYTES = 256 * 1024

@@ -18,12 +18,12 @@ from relay.dialects import HEARTBEAT, Dialect
 from relay.protocol.entries import Batch
 from relay.protocol.errors import RelayError, is_passing
 from relay.protocol.reading import End, Event, Frames, Gap, Live, Reading, Reset, Retry
-from relay.server.outlet import SLICE_BYTES, Outlet
+from relay.server.streaming.outlet import SLICE_BYTES, Outlet
 from relay.store.log.pages.budget import Share
 from relay.store.log.pages.pager import Pager
 
 if TYPE_CHECKING:
-    from relay.server.calls import Call
+    from relay.server.routes.calls import Call
 
 logger = logging.getLogger("relay.stream")
 

@@ -14,14 +14,14 @@ from starlette.requests import Request
 
 from relay.dialects.dataworks import signatures
 from relay.protocol.errors import RelayError
-from relay.server import grants
-from relay.server.grants import Grant
-from relay.server.tokens import Tokens
+from relay.server.access import grants
+from relay.server.access.grants import Grant
+from relay.server.access.tokens import Tokens
 from relay.settings import Settings, read_file
 from relay.store import quotas
 
 if TYPE_CHECKING:
-    from relay.server.calls import Call
+    from relay.server.routes.calls import Call
 
 Authorize = Callable[[Request], Awaitable[Grant | None] | Grant | None]
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 
-from relay.server import actions, assets, events, probes, sessions, talk_routes
-from relay.server.calls import Choice, Operation
+from relay.server.routes import actions, assets, native, probes, sessions, talk_routes
+from relay.server.routes.calls import Choice, Operation
 
 ROUTES: Mapping[str, Mapping[str, Operation | Choice]] = {
     "/v1/sessions/{id}/frames": {"POST": Operation("publish", sessions.append)},
-    "/v1/sessions/{id}/events": {"GET": Operation("read", events.events, events.refuse)},
+    "/v1/sessions/{id}/events": {"GET": Operation("read", native.events, native.refuse)},
     "/v1/sessions/{id}/close": {"POST": Operation("publish", sessions.close)},
     "/v1/sessions/{id}/prompt": {"POST": Operation("prompt", talk_routes.prompt)},
     "/v1/sessions/{id}/cancel": {"POST": Operation("prompt", talk_routes.cancel)},

@@ -8,8 +8,8 @@ from functools import cache
 from typing import Protocol
 
 from relay.protocol.reading import End, Retry
-from relay.server.heartbeats import Heartbeats
 from relay.server.metrics import Metrics
+from relay.server.streaming.heartbeats import Heartbeats
 from relay.settings import Settings
 from relay.store.log.pages.budget import Budget
 

@@ -1,0 +1,1 @@
+"""HTTP in, plain values out. Each dialect has a module here, and `table` lists them."""

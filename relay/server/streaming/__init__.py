@@ -1,0 +1,1 @@
+"""From a session's new entries to its readers' sockets."""
