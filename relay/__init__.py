@@ -1,10 +1,10 @@
 """Resumable streams of agent output. These names are the public API; every other module is private."""
 
-from relay.agents.blocking import BlockingPublisher, BlockingTurn
-from relay.agents.prompted import PromptedTurn
-from relay.agents.publisher import Publisher
-from relay.agents.turn import Turn
-from relay.agents.worker import Worker
+from relay.agents.publishing.blocking import BlockingPublisher, BlockingTurn
+from relay.agents.publishing.publisher import Publisher
+from relay.agents.publishing.turn import Turn
+from relay.agents.workers.prompted import PromptedTurn
+from relay.agents.workers.worker import Worker
 from relay.client.events import End, Event, Frame, Gap, Invalid, Live, Reset
 from relay.client.following import follow
 from relay.protocol.errors import RelayError

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from relay.protocol import frames
+from relay.protocol.conversation.history import History
 from relay.protocol.entries import Entry
-from relay.protocol.history import History
 from relay.protocol.ledger import Ledger
 from tests.harness.streams import chunk, ending, prompt, update
 

@@ -4,8 +4,8 @@ import asyncio
 import re
 from collections.abc import Awaitable, Callable
 
-from relay.agents.prompted import PromptedTurn
-from relay.agents.turn import Turn
+from relay.agents.publishing.turn import Turn
+from relay.agents.workers.prompted import PromptedTurn
 
 POOL = "demo"
 

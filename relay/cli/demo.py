@@ -11,8 +11,8 @@ import uvloop
 from rich.console import Console
 
 from relay.agents.demo import POOL, answer, introduce
-from relay.agents.publisher import Publisher
-from relay.agents.worker import Worker
+from relay.agents.publishing.publisher import Publisher
+from relay.agents.workers.worker import Worker
 from relay.cli.conversation import Conversation
 from relay.cli.options import with_settings
 from relay.cli.serve import server_with_redis

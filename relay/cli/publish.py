@@ -8,8 +8,8 @@ import click
 from rich.console import Console
 from rich.progress import Progress
 
-from relay.agents.piping import Pipe
-from relay.agents.targets import open_target
+from relay.agents.publishing.piping import Pipe
+from relay.agents.publishing.targets import open_target
 from relay.cli.options import with_settings
 from relay.protocol.errors import RelayError
 from relay.protocol.names import check_name

@@ -11,7 +11,7 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
-from relay.agents.targets import uses_redis
+from relay.agents.publishing.targets import uses_redis
 from relay.cli.options import with_settings
 from relay.cli.terminal import printable
 from relay.client.http import Api, session_path, token_of

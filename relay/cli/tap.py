@@ -9,12 +9,12 @@ from typing import Any
 
 import click
 
-from relay.agents.publisher import Publisher
-from relay.agents.tap import Tap
+from relay.agents.publishing.publisher import Publisher
+from relay.agents.tap.passthrough import Tap
+from relay.agents.tap.recording import OMISSIONS
 from relay.cli.options import with_settings
 from relay.cli.terminal import printable
 from relay.protocol.names import check_name
-from relay.protocol.recording import OMISSIONS
 from relay.settings import Settings
 
 _FOR_EVER = 1e9

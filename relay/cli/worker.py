@@ -4,7 +4,7 @@ import asyncio
 
 import click
 
-from relay.agents.host import Host
+from relay.agents.stdio.host import Host
 from relay.cli.options import with_settings
 from relay.settings import Settings
 

@@ -163,6 +163,12 @@ def is_error(message: Message) -> bool:
     return bytes(message.error) not in (b"", b"null")
 
 
+def is_stray_error(response: Frame) -> bool:
+    """JSON-RPC gives an error the id null if the request's own could not be read."""
+    message = split(jsontext.mask(response.data))
+    return bytes(message.id) == b"null" and is_error(message)
+
+
 def _stop_reason(text: bytes | Raw) -> str:
     reason = jsontext.string(text)
     return reason if reason in STOP_REASONS else "other"

@@ -11,12 +11,12 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from relay.agents.monitoring import WorkerMetrics
-from relay.agents.prompted import PromptedTurn
-from relay.agents.publisher import Filter, Publisher
-from relay.agents.targets import RedisTarget
-from relay.agents.turn import Overdue
-from relay.agents.waiting import until
+from relay.agents.publishing.publisher import Filter, Publisher
+from relay.agents.publishing.targets import RedisTarget
+from relay.agents.publishing.turn import Overdue
+from relay.agents.publishing.waiting import until
+from relay.agents.workers.metrics import WorkerMetrics
+from relay.agents.workers.prompted import PromptedTurn
 from relay.protocol.errors import RelayError
 from relay.protocol.names import check_name
 from relay.settings import Settings

@@ -13,11 +13,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from relay.agents.hosted import AgentFailure, HostedAgent
-from relay.agents.prompted import HISTORY_CHARS, HISTORY_TURNS, PromptedTurn
-from relay.agents.stdio import AgentProcess
-from relay.agents.worker import Worker
-from relay.protocol import hosting
+from relay.agents.stdio import messages
+from relay.agents.stdio.client import AgentFailure, HostedAgent
+from relay.agents.stdio.process import AgentProcess
+from relay.agents.workers.prompted import HISTORY_CHARS, HISTORY_TURNS, PromptedTurn
+from relay.agents.workers.worker import Worker
 from relay.protocol.errors import RelayError
 from relay.protocol.frames import failure
 from relay.settings import Settings, data_folder, read_file
@@ -126,15 +126,15 @@ class Host:
         replayed = await seat.agent.load(context.agent_session, self._folder(session), self._servers)
         with contextlib.suppress(RelayError):  # those turns may be trimmed
             prompts = [await turn._patiently(conversations.prompt_of, each) for each in context.turns]
-            return hosting.replay_holds(replayed, [params.get("prompt") for params in prompts])
+            return messages.replay_holds(replayed, [params.get("prompt") for params in prompts])
         return False
 
     async def _recount(self, turn: PromptedTurn) -> list[dict[str, str]]:
-        if not (messages := await turn._recall(HISTORY_TURNS, HISTORY_CHARS, tools=True)):
+        if not (earlier := await turn._recall(HISTORY_TURNS, HISTORY_CHARS, tools=True)):
             return []
         title = "The agent was started afresh, and was given the earlier conversation from the log."
-        await turn.update(hosting.notice(title, "context_from_log"))
-        return [hosting.preface(messages)]
+        await turn.update(messages.notice(title, "context_from_log"))
+        return [messages.preface(earlier)]
 
     async def _start(self, session: str) -> _Seat:
         await self._vacate(session)
@@ -188,6 +188,6 @@ def _anchor(command: Sequence[str]) -> list[str]:
 def _mcp_servers(settings: Settings) -> list[dict[str, Any]]:
     text = read_file(settings, "mcp_servers") if settings.mcp_servers else "[]"
     try:
-        return hosting.parse_mcp_servers(text)
+        return messages.parse_mcp_servers(text)
     except ValueError as error:
         raise ValueError(f"--mcp-servers: {settings.mcp_servers}: {error}") from None

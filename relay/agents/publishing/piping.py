@@ -8,7 +8,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from typing import BinaryIO
 
-from relay.agents.targets import Target
+from relay.agents.publishing.targets import Target
 from relay.protocol import batches
 from relay.protocol.appends import Ack
 from relay.protocol.errors import RelayError

@@ -7,16 +7,16 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from relay.agents.outbox import Outbox
-from relay.agents.waiting import until
+from relay.agents.publishing.narration import Narration
+from relay.agents.publishing.outbox import Outbox
+from relay.agents.publishing.waiting import until
 from relay.protocol import frames, jsontext
+from relay.protocol.conversation.history import member
 from relay.protocol.errors import RelayError
 from relay.protocol.frames import failure
-from relay.protocol.history import member
-from relay.protocol.narration import Narration
 
 if TYPE_CHECKING:
-    from relay.agents.publisher import Message, Model, Publisher
+    from relay.agents.publishing.publisher import Message, Model, Publisher
 
 logger = logging.getLogger("relay.publisher")
 

@@ -4,11 +4,11 @@ import asyncio
 import logging
 from collections import deque
 
-from relay.agents.publisher import Publisher
+from relay.agents.publishing.publisher import Publisher
+from relay.agents.tap.recording import Record
 from relay.protocol import frames, turns
 from relay.protocol.errors import RelayError, is_passing
 from relay.protocol.frames import Frame, failure
-from relay.protocol.recording import Record
 
 logger = logging.getLogger("relay.tap")
 

@@ -16,7 +16,7 @@ from typing import Any
 
 import msgspec
 
-from relay.agents.targets import Target
+from relay.agents.publishing.targets import Target
 from relay.protocol import frames, jsontext, turns
 from relay.protocol.appends import Ack, Writer
 from relay.protocol.errors import RelayError, is_passing

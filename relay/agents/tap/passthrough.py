@@ -14,12 +14,12 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from relay.agents.backlog import Backlog
-from relay.agents.publisher import Publisher
+from relay.agents.publishing.publisher import Publisher
+from relay.agents.tap.backlog import Backlog
+from relay.agents.tap.recording import Record, Recorder, session_name
 from relay.protocol import batches, frames
 from relay.protocol.errors import RelayError
 from relay.protocol.frames import Frame
-from relay.protocol.recording import Record, Recorder, session_name
 
 logger = logging.getLogger("relay.tap")
 

@@ -11,9 +11,9 @@ from typing import Any, Protocol, Self
 
 import msgspec
 
-from relay.agents.outbox import Buffer, Outbox
-from relay.agents.targets import Target, open_target
-from relay.agents.turn import Turn
+from relay.agents.publishing.outbox import Buffer, Outbox
+from relay.agents.publishing.targets import Target, open_target
+from relay.agents.publishing.turn import Turn
 from relay.client.http import Token
 from relay.protocol import frames, jsontext
 from relay.protocol.errors import RelayError

@@ -1,5 +1,6 @@
 """A log as the messages of a conversation, which is what a model can be given."""
 
+import re
 from collections.abc import Iterable
 from itertools import groupby
 from typing import Any
@@ -9,9 +10,14 @@ import msgspec
 from relay.protocol import jsontext, turns
 from relay.protocol.compaction import Compactor
 from relay.protocol.entries import Entry
-from relay.protocol.narration import is_made_up
 
 _ROLES = {"user_message": "user", "agent_message": "assistant"}
+_MADE_UP = re.compile(r"~[\w-]{8}")
+
+
+def is_made_up(message_id: object) -> bool:
+    """Whether a `Turn` gave the id, which then says nothing that the order of the frames does not."""
+    return isinstance(message_id, str) and _MADE_UP.fullmatch(message_id) is not None
 
 
 class _Part(msgspec.Struct):

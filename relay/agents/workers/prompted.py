@@ -5,10 +5,10 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from relay.agents.publisher import Publisher
-from relay.agents.turn import Turn, subject_of
+from relay.agents.publishing.publisher import Publisher
+from relay.agents.publishing.turn import Turn, subject_of
+from relay.protocol.conversation.history import History, text_of
 from relay.protocol.errors import RelayError, is_passing
-from relay.protocol.history import History, text_of
 from relay.store import Store
 from relay.store.log import conversations
 

@@ -17,15 +17,15 @@ from typing import Any
 
 import msgspec
 
-from relay.agents.prompted import PromptedTurn
-from relay.agents.publisher import Publisher
-from relay.agents.stdio import AgentProcess, Overlong
-from relay.agents.turn import Overdue
-from relay.protocol import frames, hosting, jsontext, turns
+from relay.agents.publishing.publisher import Publisher
+from relay.agents.publishing.turn import Overdue
+from relay.agents.stdio import messages
+from relay.agents.stdio.process import AgentProcess, Overlong
+from relay.agents.workers.prompted import PromptedTurn
+from relay.protocol import frames, jsontext, turns
+from relay.protocol.conversation.history import member, text_of
 from relay.protocol.errors import RelayError
 from relay.protocol.frames import Frame
-from relay.protocol.history import member, text_of
-from relay.protocol.recording import is_stray_error
 from relay.store.log import conversations
 
 logger = logging.getLogger("relay.worker")
@@ -63,8 +63,8 @@ class HostedAgent:
         """Done once the agent's output has ended."""
 
     async def initialize(self, acp_version: int) -> None:
-        result = await self._call("initialize", hosting.greeting(acp_version, _RELEASE))
-        self._v2 = hosting.speaks_v2(result)
+        result = await self._call("initialize", messages.greeting(acp_version, _RELEASE))
+        self._v2 = messages.speaks_v2(result)
         self._loads = self._v2 or member(result, "agentCapabilities", "loadSession") is True
 
     async def new(self, folder: Path, servers: list[dict[str, Any]]) -> None:
@@ -110,7 +110,7 @@ class HostedAgent:
         self._muted = True
 
     def _place(self, folder: Path, servers: list[dict[str, Any]]) -> dict[str, Any]:
-        return {"cwd": str(folder), "mcpServers": hosting.mcp_servers(servers, self._v2)}
+        return {"cwd": str(folder), "mcpServers": messages.mcp_servers(servers, self._v2)}
 
     async def _call(self, method: str, params: dict[str, Any]) -> Any:
         number = next(self._numbers)
@@ -175,7 +175,7 @@ class HostedAgent:
                 await self._record(frame.data)
             else:
                 await self._end(prompting, None)
-        elif is_stray_error(frame) and not (prompting and prompting.told_of_cancel.is_set()):
+        elif frames.is_stray_error(frame) and not (prompting and prompting.told_of_cancel.is_set()):
             # Some agents answer a cancel that way, and still end the turn.
             self._fail(f"it sent an error with no id: {frame.data[:1000].decode(errors='replace')}")
 
@@ -188,27 +188,27 @@ class HostedAgent:
             # Only a prompt starts a turn here, and an `idle` from before its acceptance is old news.
             if prompting and ours and frame.mark == turns.RUNNING:
                 prompting.accepted = True
-                await self._record(hosting.readdress(frame.data, ours))
+                await self._record(messages.readdress(frame.data, ours))
             elif prompting and ours and prompting.accepted:
-                await self._end(prompting, hosting.readdress(frame.data, ours))
+                await self._end(prompting, messages.readdress(frame.data, ours))
         elif not (prompting and prompting.prefaced and _user_text(frame) is not None):
-            await self._record(hosting.readdress(frame.data, ours))
+            await self._record(messages.readdress(frame.data, ours))
 
     async def _on_request(self, frame: Frame, method: str, ours: str | None) -> None:
         request_id = jsontext.loads(frame.key or "null")
-        if method not in hosting.CANCELLED_RESULTS:
+        if method not in messages.CANCELLED_RESULTS:
             error = {"code": _NO_SUCH_METHOD, "message": f"this client does not offer {method}"}
             self._process.write({"id": request_id, "error": error})
         elif prompting := self._prompting:
             # Each process counts from 0, so with its ids a late click could answer the wrong question.
-            request = hosting.readdress(frame.data, ours, f"ask-{secrets.token_hex(6)}")
+            request = messages.readdress(frame.data, ours, f"ask-{secrets.token_hex(6)}")
             self._beside(prompting, self._ask(prompting, request, method, request_id))
             await asyncio.sleep(0)  # it takes its place in the log before the next frame
         else:
-            self._process.write({"id": request_id, "result": hosting.CANCELLED_RESULTS[method]})
+            self._process.write({"id": request_id, "result": messages.CANCELLED_RESULTS[method]})
 
     async def _ask(self, prompting: _Prompting, request: bytes, method: str, request_id: object) -> None:
-        answer: dict[str, Any] = {"result": hosting.CANCELLED_RESULTS[method]}
+        answer: dict[str, Any] = {"result": messages.CANCELLED_RESULTS[method]}
         try:
             if reply := await prompting.turn._ask(request):
                 answer = {"result": reply.get("result")}
@@ -270,7 +270,7 @@ class HostedAgent:
         )
         if self._prompting:
             with contextlib.suppress(RelayError):
-                await self._prompting.turn.update(hosting.notice(title, "frame_omitted"))
+                await self._prompting.turn.update(messages.notice(title, "frame_omitted"))
 
 
 def _user_text(frame: Frame) -> str | None:

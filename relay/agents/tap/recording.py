@@ -85,7 +85,7 @@ class Recorder:
         message, method, session = _open(frame)
         if method is None:
             key = frames.request_key(frame.data)
-            if self._last_sent and is_stray_error(frame):
+            if self._last_sent and frames.is_stray_error(frame):
                 key = self._last_sent
             self._loads.pop(key, None)
             session, during_turn = self._prompts.pop(key, (None, False))
@@ -99,12 +99,6 @@ class Recorder:
             replay = next((number for loaded, number in self._loads.values() if loaded == session), 0)
             return Record(session, frame, replay)
         return None
-
-
-def is_stray_error(response: Frame) -> bool:
-    """JSON-RPC gives an error the id null if the request's own could not be read."""
-    message = frames.split(jsontext.mask(response.data))
-    return bytes(message.id) == b"null" and frames.is_error(message)
 
 
 def _open(frame: Frame) -> tuple[frames.Message, str | None, str | None]:

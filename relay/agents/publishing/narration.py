@@ -4,7 +4,6 @@ Without ids, readers join chunks until something else is shown between them. A m
 same places, so a turn looks the same to readers who go by the ids.
 """
 
-import re
 import secrets
 from collections.abc import Mapping
 from typing import Any
@@ -13,12 +12,6 @@ from relay.protocol import jsontext, turns
 from relay.protocol.frames import Frame
 
 _CHUNKS = ("agent_message_chunk", "agent_thought_chunk", "user_message_chunk")
-_MADE_UP = re.compile(r"~[\w-]{8}")
-
-
-def is_made_up(message_id: object) -> bool:
-    """Whether the id is one of ours, which says nothing that the order of the frames does not."""
-    return isinstance(message_id, str) and _MADE_UP.fullmatch(message_id) is not None
 
 
 class Narration:

@@ -1,0 +1,1 @@
+"""Frames on their way into a log, each once and in order."""

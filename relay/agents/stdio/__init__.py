@@ -1,0 +1,1 @@
+"""`relay worker`: a worker whose turns are run by a stdio ACP agent."""

@@ -1,0 +1,1 @@
+"""`relay tap`: records what passes between an editor and its agent."""

@@ -1,0 +1,1 @@
+"""Taking a pool's prompts, and running a turn for each."""
