@@ -6,7 +6,7 @@ import http from "node:http";
 import { describe, test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
 
-import { Relay } from "../../relay/server/web/client.js";
+import { Relay } from "../../../../relay/server/web/client.js";
 
 const SOON = "retry: 10\n\n";
 const LIVE = 'id: 5\nevent: live\ndata: {"type":"live","offset":5,"running":false,"pending":[]}\n\n';

@@ -6,7 +6,7 @@ import { once } from "node:events";
 import http from "node:http";
 import { describe, test } from "node:test";
 
-import { Relay, RelayError } from "../../relay/server/web/client.js";
+import { Relay, RelayError } from "../../../../relay/server/web/client.js";
 import { ALLOW, ask, chunk, ending, prompt, seeded } from "./frames.mjs";
 
 const { RELAY_TEST_URL: url, RELAY_TEST_SECRET: secret } = process.env;

@@ -48,16 +48,16 @@ def project(tmp_path_factory):
 
 
 def test_reducer():
-    node(ROOT / "tests/js/conversation.test.mjs")
+    node(ROOT / "tests/server/web/js/conversation.test.mjs")
 
 
 def test_client_through_trouble(stack, redis):
     relay = stack.relay(redis, jwt_secret=SECRET)
-    node(ROOT / "tests/js/relay.test.mjs", RELAY_TEST_URL=relay.url, RELAY_TEST_SECRET=SECRET)
+    node(ROOT / "tests/server/web/js/relay.test.mjs", RELAY_TEST_URL=relay.url, RELAY_TEST_SECRET=SECRET)
 
 
 def test_pauses_between_streams():
-    node(ROOT / "tests/js/pauses.test.mjs")
+    node(ROOT / "tests/server/web/js/pauses.test.mjs")
 
 
 def test_served_client_is_one_file_that_works_on_its_own(relay, session, tmp_path):
@@ -82,7 +82,7 @@ def test_package_has_the_parser_with_its_licence_and_no_viewer(project, relay, s
 
 
 def test_declarations_take_right_use_and_refuse_wrong_use(project):
-    shutil.copy(ROOT / "tests/js/usage.mts", project)
+    shutil.copy(ROOT / "tests/server/web/js/usage.mts", project)
     options = ["--noEmit", "--strict", "--module", "nodenext", "--target", "es2022", "--skipDefaultLibCheck"]
     node(npm_package("typescript") / "bin/tsc", *options, "usage.mts", cwd=project)
 

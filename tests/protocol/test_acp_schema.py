@@ -12,16 +12,16 @@ from jsonschema import Draft202012Validator
 
 from relay import Publisher, RelayError
 from relay.agents import demo
+from tests.agents.stdio.test_real_agents import example
+from tests.dialects.test_dataworks_actions import call, create, stream, text
+from tests.docs.test_manual import blocks, fresh, run  # noqa: F401
 from tests.harness import streams
 from tests.harness.dataworks import sdk
 from tests.harness.streams import append, frames_of, read
 from tests.harness.talking import ACP_AGENT, Chat, choose, new_pool, start_worker, working
 from tests.harness.tools import ROOT, need, npm_package
 from tests.harness.waiting import PATIENCE
-from tests.test_dataworks_actions import call, create, stream, text
-from tests.test_history import messages
-from tests.test_manual import blocks, fresh, run  # noqa: F401
-from tests.test_real_agents import example
+from tests.protocol.test_history import messages
 
 BOTH, V1, V2 = {1, 2}, {1}, {2}
 # The table of docs/publishing.md. All else is valid in both.

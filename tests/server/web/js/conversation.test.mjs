@@ -1,7 +1,7 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
 
-import { emptyConversation, reduce } from "../../relay/server/web/client.js";
+import { emptyConversation, reduce } from "../../../../relay/server/web/client.js";
 import { ALLOW, ask, chunk, ending, prompt, seeded, text, update } from "./frames.mjs";
 
 function frozen(value) {

@@ -7,9 +7,9 @@ import time
 
 import pytest
 
+from tests.agents.stdio.test_worker_command import is_gone
 from tests.harness.talking import Chat, start_worker, working
 from tests.harness.waiting import PATIENCE, eventually
-from tests.test_worker_command import is_gone
 
 AT_ONCE = PATIENCE / 8  # the agent that hangs ignores SIGTERM, and gets two seconds
 

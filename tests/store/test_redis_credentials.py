@@ -71,7 +71,7 @@ def test_the_page_names_every_command_that_the_store_sends(redis):
     """This covers the rare branches that no run below reaches."""
     store = ROOT / "relay/store"
     lua = "".join(path.read_text() for path in store.rglob("*.lua"))
-    python = "".join(path.read_text() for path in store.glob("*.py"))
+    python = "".join(path.read_text() for path in store.rglob("*.py"))
     sent = re.findall(r"'([A-Z]+)'", lua) + re.findall(r'(?<!\w)\(\s*"([A-Z]+)",', python)
     known = {name.decode().upper() for name in redis.client.command_list()}
     rules = [rule for rules in (*USERS.values(), *EXTRAS.values()) for rule in rules]
