@@ -23,9 +23,8 @@ class Frame:
     @property
     def update(self) -> dict[str, Any] | None:
         """`params.update`, if this is a `session/update`."""
-        params = self.message.get("params") if self.message.get("method") == "session/update" else None
-        update = params.get("update") if isinstance(params, dict) else None
-        return update if isinstance(update, dict) else None
+        update = jsontext.member(self.message, "params", "update")
+        return update if isinstance(update, dict) and self.message.get("method") == "session/update" else None
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
-import random
 import time
 from collections.abc import AsyncGenerator, Iterator
 from typing import Any, Literal
@@ -16,13 +15,13 @@ from relay.client.http import Api, Token, session_path
 from relay.client.portal import Portal
 from relay.protocol import frames, jsontext, turns
 from relay.protocol.errors import RelayError, is_passing
-from relay.protocol.ledger import Ledger
 from relay.protocol.offsets import unspell
+from relay.protocol.retries import Backoff
+from relay.protocol.turns import Ledger
 
 logger = logging.getLogger("relay.follow")
 
 _NAMED: dict[str, Any] = {"live": Live, "gap": Gap, "reset": Reset, "invalid": Invalid, "end": End}
-_MAX_BACKOFF = 5.0
 _LASTING_SECONDS = 3.0
 _READ_AHEAD = 16
 
@@ -116,7 +115,8 @@ class follow:
         api = Api(self._url, self._token, timeout=self._idle_timeout)
         started = heard_at = time.monotonic()
         patience = float("inf") if self._retry_for is None else self._retry_for
-        failures, refreshed, attempt = 0, False, _Attempt("")
+        backoff, refreshed, attempt = Backoff(0.1, 5.0), False, _Attempt("")
+        failing = False
         try:
             while True:
                 wait = None if self._wait is None else max(0, started + self._wait - time.monotonic())
@@ -138,13 +138,14 @@ class follow:
                     heard_at = time.monotonic() if attempt.answered else heard_at + attempt.seconds
                     if not is_passing(error) or time.monotonic() > heard_at + patience:
                         raise
-                    logger.log(logging.DEBUG if failures else logging.INFO, "%s; trying again", error)
+                    logger.log(logging.DEBUG if failing else logging.INFO, "%s; trying again", error)
                 if self._turn_is_over:
                     yield End("turn")
                     return
-                failures = 0 if attempt.made_progress(self._cursor, previous) else failures + 1
-                backoff = min(0.1 * 2 ** min(failures, 10), _MAX_BACKOFF) * random.uniform(0.5, 1)
-                await asyncio.sleep(attempt.retry + backoff)
+                failing = not attempt.made_progress(self._cursor, previous)
+                if not failing:
+                    backoff.succeed()
+                await asyncio.sleep(attempt.retry + backoff.fail(time.monotonic()))
                 refreshed = False
                 if attempt.answered:  # this pause was not the relay's silence
                     heard_at = time.monotonic()

@@ -10,7 +10,8 @@ import msgspec
 
 from relay.protocol import frames, jsontext
 from relay.protocol.errors import RelayError
-from relay.protocol.frames import Frame, Limits
+from relay.protocol.frames import Limits
+from relay.protocol.turns import MarkedFrame
 
 # A bracket, a string, or a comma: all it takes to find where an array's items end.
 _TOKEN = re.compile(rb'[\[\]{},]|"(?:[^"\\\n]++|\\.)*+"?')
@@ -23,9 +24,9 @@ _HINTS = {
 _MAX_VALUES = 100_000  # a prompt's blocks and a reply's members each become an object
 
 
-def parse_body(body: bytes, limits: Limits, max_frames: int) -> list[Frame]:
+def parse_body(body: bytes, limits: Limits, max_frames: int) -> list[MarkedFrame]:
     """Every frame of a request body, or an error that names the line."""
-    batch: list[Frame] = []
+    batch: list[MarkedFrame] = []
     for frame in parse_lines(io.BytesIO(body), limits):
         if len(batch) == max_frames:
             raise RelayError("too_large", f"the body has more than {max_frames} frames (--max-batch-frames)")
@@ -33,7 +34,7 @@ def parse_body(body: bytes, limits: Limits, max_frames: int) -> list[Frame]:
     return batch
 
 
-def parse_lines(lines: Iterable[bytes], limits: Limits) -> Iterator[Frame]:
+def parse_lines(lines: Iterable[bytes], limits: Limits) -> Iterator[MarkedFrame]:
     """Frames as their lines arrive. An array, or a frame spread over lines, is read to its end first."""
     source = iter(lines)
     first = True
@@ -52,7 +53,7 @@ def parse_lines(lines: Iterable[bytes], limits: Limits) -> Iterator[Frame]:
         first = False
 
 
-def _frame(text: bytes, line: int, limits: Limits) -> Frame:
+def _frame(text: bytes, line: int, limits: Limits) -> MarkedFrame:
     try:
         return frames.parse(text, limits)
     except RelayError as error:
@@ -62,7 +63,7 @@ def _frame(text: bytes, line: int, limits: Limits) -> Frame:
         raise RelayError(error.code, f"line {line}: {error}{hint}") from None
 
 
-def _array(text: bytes, line: int, limits: Limits) -> Iterator[Frame]:
+def _array(text: bytes, line: int, limits: Limits) -> Iterator[MarkedFrame]:
     """Items one at a time, so that those before a bad one count and a huge array is refused early."""
     depth = start = counted = 0
     empty = True

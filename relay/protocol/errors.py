@@ -55,4 +55,9 @@ def is_passing(error: RelayError) -> bool:
 
 
 def retry_after(error: RelayError) -> int | None:
-    return error._retry_after if is_passing(error) else None
+    return error._retry_after if is_passing(error) else None  # noqa: SLF001 (the class is public)
+
+
+def is_about_frame(error: RelayError) -> bool:
+    """Whether a frame was refused for what it is. Other frames may still pass."""
+    return error.code in ("too_large", "invalid_frame")

@@ -8,6 +8,7 @@ from msgspec import Raw
 
 from relay.protocol import jsontext, turns
 from relay.protocol.errors import RelayError
+from relay.protocol.turns import MarkedFrame
 
 MAX_ID_BYTES = 1024
 STOP_REASONS = ("end_turn", "max_tokens", "max_turn_requests", "refusal", "cancelled")
@@ -30,15 +31,6 @@ _ERROR_REASONS = ("worker_lost", "no_worker", "turn_timeout", "permission_timeou
 ENDINGS = (*STOP_REASONS, "other", *_ERROR_REASONS, "error")
 _INTERNAL_ERROR = -32603
 _ABSENT = Raw()
-
-
-class Frame(msgspec.Struct, gc=False):
-    data: bytes
-    mark: turns.Mark
-    key: str = ""
-    """The JSON id of a request or a response. For an ending, its reason, one of ENDINGS."""
-    id: str = ""
-    """The JSON id of a response that either side could have sent. The open requests decide its mark."""
 
 
 class Limits(msgspec.Struct, frozen=True):
@@ -74,7 +66,7 @@ split = msgspec.json.Decoder(Message).decode
 _update_params = msgspec.json.Decoder(_UpdateParams).decode
 
 
-def parse(text: bytes, limits: Limits) -> Frame:
+def parse(text: bytes, limits: Limits) -> MarkedFrame:
     """Check and mark a frame. Its kind and fields are never validated: ACP grows by the month."""
     if len(text) > limits.frame_bytes:
         detail = f"the frame is over the limit of {limits.frame_bytes} bytes (--max-frame-bytes)"
@@ -102,7 +94,7 @@ def _invalid(cause: str) -> RelayError:
     return RelayError("invalid_frame", cause)
 
 
-def _classify(message: Message) -> Frame:
+def _classify(message: Message) -> MarkedFrame:
     if bytes(message.jsonrpc) != b'"2.0"':
         raise _invalid('not JSON-RPC: "jsonrpc" must be "2.0"')
     if not message.method:
@@ -113,45 +105,45 @@ def _classify(message: Message) -> Frame:
     if method == "session/update":
         return _classify_update(message.params)
     if method == "session/prompt":
-        return Frame(b"", turns.PROMPT, _key(message.id))
+        return MarkedFrame(b"", turns.PROMPT, _key(message.id))
     if method == "session/cancel":
-        return Frame(b"", turns.CANCEL)
+        return MarkedFrame(b"", turns.CANCEL)
     if method in _CLIENT_METHODS:
-        return Frame(b"", turns.CLIENT, _key_to_match(message.id))
-    return Frame(b"", turns.ASK, _key(message.id)) if message.id else Frame(b"", turns.OTHER)
+        return MarkedFrame(b"", turns.CLIENT, _key_to_match(message.id))
+    return MarkedFrame(b"", turns.ASK, _key(message.id)) if message.id else MarkedFrame(b"", turns.OTHER)
 
 
-def _classify_update(params: Raw) -> Frame:
+def _classify_update(params: Raw) -> MarkedFrame:
     try:
         update = _update_params(params).update
     except (msgspec.DecodeError, UnicodeDecodeError):
-        return Frame(b"", turns.OTHER)
+        return MarkedFrame(b"", turns.OTHER)
     if update.session_update in _CONTENT:
-        return Frame(b"", turns.CONTENT)
+        return MarkedFrame(b"", turns.CONTENT)
     state = jsontext.string(update.state) if update.session_update == "state_update" else None
     if state == "idle":
-        return Frame(b"", turns.END, _stop_reason(update.stop_reason or b'"end_turn"'))
-    return Frame(b"", turns.RUNNING if state == "running" else turns.OTHER)
+        return MarkedFrame(b"", turns.END, _stop_reason(update.stop_reason or b'"end_turn"'))
+    return MarkedFrame(b"", turns.RUNNING if state == "running" else turns.OTHER)
 
 
-def _classify_response(message: Message) -> Frame:
+def _classify_response(message: Message) -> MarkedFrame:
     if not message.id or not (message.result or message.error):
         raise _invalid('not JSON-RPC: a frame has a "method", or an "id" with a "result" or an "error"')
     if is_error(message):
         data = jsontext.members(message.error).get("data", b"")
         reason = jsontext.string(jsontext.members(data).get("reason"))
-        return Frame(
+        return MarkedFrame(
             b"", turns.END, reason if reason in _ERROR_REASONS else "error", _key_to_match(message.id)
         )
     result = jsontext.members(message.result)
     if stop_reason := result.get("stopReason"):
-        return Frame(b"", turns.END, _stop_reason(stop_reason))
+        return MarkedFrame(b"", turns.END, _stop_reason(stop_reason))
     key = _key(message.id)
     if not _ANSWERS.isdisjoint(result):
-        return Frame(b"", turns.ANSWER, key)
+        return MarkedFrame(b"", turns.ANSWER, key)
     if "messageId" in result:  # a v2 agent has accepted a prompt
-        return Frame(b"", turns.OTHER, key)
-    return Frame(b"", turns.ANSWER, key, key)
+        return MarkedFrame(b"", turns.OTHER, key)
+    return MarkedFrame(b"", turns.ANSWER, key, key)
 
 
 def _key_to_match(request_id: Raw) -> str:
@@ -163,7 +155,7 @@ def is_error(message: Message) -> bool:
     return bytes(message.error) not in (b"", b"null")
 
 
-def is_stray_error(response: Frame) -> bool:
+def is_stray_error(response: MarkedFrame) -> bool:
     """JSON-RPC gives an error the id null if the request's own could not be read."""
     message = split(jsontext.mask(response.data))
     return bytes(message.id) == b"null" and is_error(message)

@@ -85,6 +85,14 @@ def members(text: bytes | msgspec.Raw) -> dict[str, msgspec.Raw]:
         return {}
 
 
+def items(text: bytes | msgspec.Raw) -> list[msgspec.Raw]:
+    """The items of a masked JSON array, still as text. Anything else has none."""
+    try:
+        return msgspec.json.decode(text, type=list[msgspec.Raw])
+    except msgspec.DecodeError:
+        return []
+
+
 def string(text: bytes | msgspec.Raw | None) -> str | None:
     """The value of a masked JSON string. Anything else has none."""
     try:
@@ -109,6 +117,13 @@ def _integer(digits: str) -> int | Decimal:
         return int(digits)
     except ValueError:
         return Decimal(digits)
+
+
+def member(value: object, *path: str) -> Any:
+    """A member of nested objects, or None. Frames are never validated, so anything may be missing."""
+    for name in path:
+        value = value.get(name) if isinstance(value, dict) else None
+    return value
 
 
 def plain(value: Any) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import msgspec
 from msgspec import Raw
 
 from relay.protocol import frames, jsontext
@@ -24,7 +23,7 @@ def check_prompt(content: Raw | None) -> list[Any]:
     text = bytes(content or b"")
     if text[:1] == b'"' and text != b'""':
         return [{"type": "text", "text": content}]
-    if not (blocks := items(text)):
+    if not (blocks := jsontext.items(text)):
         raise RelayError(
             "bad_request", '"prompt" must be text or a list of ACP content blocks, and not empty'
         )
@@ -51,16 +50,9 @@ def check_reply(request: bytes, result: Mapping[str, Raw]) -> None:
         kind = jsontext.string(outcome.get("outcome"))
         if kind not in ("selected", "cancelled"):
             raise RelayError("invalid_reply", '"result.outcome.outcome" must be "selected" or "cancelled"')
-        options = items(bytes(jsontext.members(message.params).get("options", b"")))
+        options = jsontext.items(jsontext.members(message.params).get("options", b""))
         offered = [
             name for option in options if (name := jsontext.string(jsontext.members(option).get("optionId")))
         ]
         if kind == "selected" and jsontext.string(outcome.get("optionId")) not in offered:
             raise RelayError("invalid_reply", f"that optionId was not offered; the options are {offered}")
-
-
-def items(text: bytes) -> list[Raw]:
-    try:
-        return msgspec.json.decode(text, type=list[Raw])
-    except msgspec.DecodeError:
-        return []

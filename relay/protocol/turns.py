@@ -1,13 +1,21 @@
-"""What a frame means for its session's turn.
+"""What a frame means for its session's turn and its open requests.
 
-Python gives each frame a mark; the append script folds the marks and never parses JSON. `Ledger` has
-the same rules for bare sessions, whose turn state is read off their frames.
+Python gives each frame a mark; store/log/turns.lua folds the marks and never parses JSON. `Ledger` has the
+same rules, for bare sessions and for clients, whose turn state is read off their frames.
 
 A turn is kept as one number: its id (the offset of its first entry) while it runs, minus that id once
 it has ended, and 0 before the first. So every entry leads to the last turn's start without a scan.
+
+Each side numbers its own requests, and a response does not say whose it answers. One that either side could
+have sent answers the client's open call, or else the agent's pending request. An error ends the turn if it
+has the id of the turn's prompt, or matches neither.
 """
 
 from typing import Final
+
+import msgspec
+
+from relay.protocol.offsets import Position
 
 Mark = bytes
 
@@ -23,9 +31,71 @@ OTHER: Final = b"o"
 HOLE: Final = b"h"  # an entry that stands for frames its writer lost
 INVALID: Final = b"x"  # a bare entry that is no frame; never stored
 
+STARTS: Final = (PROMPT, RUNNING)
 FROM_CLIENT: Final = (PROMPT, ANSWER, CANCEL, CLIENT)
 
 MAX_PENDING = 1000
 """Of the agent's requests. One more is refused."""
 MAX_CALLS = 64
 """Of the client's unanswered requests. Past it, the oldest is forgotten."""
+
+
+class MarkedFrame(msgspec.Struct, gc=False):
+    data: bytes
+    mark: Mark
+    key: str = ""
+    """The JSON id of a request or a response. For an ending, its reason, one of `frames.ENDINGS`."""
+    id: str = ""
+    """The JSON id of a response that either side could have sent. The open requests decide its mark."""
+
+
+class Ledger:
+    __slots__ = ("_calls", "ending", "pending", "prompt", "turn")
+
+    def __init__(self, turn: int = 0) -> None:
+        self.turn = turn
+        self.pending: dict[str, Position] = {}
+        """The agent's unanswered requests, by id."""
+        self.ending: Position | None = None
+        self.prompt = ""
+        self._calls: dict[str, Mark] = {}
+
+    def fold(self, frame: MarkedFrame, position: Position) -> Mark:
+        """Move past a frame of a writer that does not announce its  Returns the mark of its entry."""
+        mark, key = self.resolve(frame)
+        if self.turn <= 0 and mark in (PROMPT, RUNNING, CONTENT):
+            self.turn, self.prompt = int(position), key
+            self._calls.pop(key, None)
+        elif mark == END:
+            return self._finish(position)
+        elif mark == ASK:
+            self.pending.pop(key, None)
+            self.pending[key] = position
+        elif mark == ANSWER:
+            self.pending.pop(key, None)
+        elif key and (mark == CLIENT or (mark == PROMPT and self.prompt)):
+            self._calls.pop(key, None)
+            self._calls[key] = mark
+            if len(self._calls) > MAX_CALLS:
+                del self._calls[next(iter(self._calls))]
+        elif mark == OTHER:
+            self._calls.pop(key, None)
+        return mark
+
+    def resolve(self, frame: MarkedFrame) -> tuple[Mark, str]:
+        """The frame's mark and key, given the open requests."""
+        if frame.id and not (frame.mark == END and frame.id == self.prompt):
+            if frame.id in self._calls:
+                return OTHER, frame.id
+            if frame.id in self.pending:
+                return ANSWER, frame.id
+        return frame.mark, frame.key
+
+    def _finish(self, position: Position) -> Mark:
+        self.pending.clear()
+        if self.turn <= 0:
+            return OTHER
+        # A prompt that came during this turn may be the next one's.
+        self._calls = {key: mark for key, mark in self._calls.items() if mark != PROMPT}
+        self.turn, self.prompt, self.ending = -self.turn, "", position
+        return END

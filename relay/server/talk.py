@@ -16,6 +16,7 @@ from relay.protocol.appends import Ack
 from relay.protocol.errors import RelayError
 from relay.protocol.names import check_name
 from relay.protocol.requests import check_prompt, check_reply
+from relay.protocol.turns import MarkedFrame
 from relay.server.access import grants
 from relay.server.routes.calls import Call
 from relay.store import quotas
@@ -107,7 +108,7 @@ def _meta(call: Call, others: dict[str, Raw] | None = None) -> dict[str, Any]:
     return {"_meta": meta} if meta else {}
 
 
-def _frame(call: Call, fields: dict[str, Any]) -> frames.Frame:
+def _frame(call: Call, fields: dict[str, Any]) -> MarkedFrame:
     return frames.parse(
         jsontext.unmask(msgspec.json.encode({"jsonrpc": "2.0", **fields})), call.replica.limits
     )

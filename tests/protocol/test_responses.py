@@ -9,7 +9,7 @@ import pytest
 
 from relay import Publisher, RelayError
 from relay.protocol import frames
-from relay.protocol.ledger import Ledger
+from relay.protocol.turns import Ledger
 from tests.harness.streams import (
     append,
     ask,

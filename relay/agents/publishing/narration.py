@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from relay.protocol import jsontext, turns
-from relay.protocol.frames import Frame
+from relay.protocol.turns import MarkedFrame
 
 _CHUNKS = ("agent_message_chunk", "agent_thought_chunk", "user_message_chunk")
 
@@ -27,7 +27,7 @@ class Narration:
             return self._message
         return kind, "~" + secrets.token_urlsafe(6)  # short, since every token carries it
 
-    def note(self, frame: Frame, message: tuple[str, str] | None) -> None:
+    def note(self, frame: MarkedFrame, message: tuple[str, str] | None) -> None:
         """Take in a frame that will be stored, and what `message_of` gave for it."""
         if frame.mark not in (turns.CONTENT, turns.ASK, turns.PROMPT):
             return

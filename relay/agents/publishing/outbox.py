@@ -19,8 +19,8 @@ import msgspec
 from relay.agents.publishing.targets import Target
 from relay.protocol import frames, jsontext, turns
 from relay.protocol.appends import Ack, Writer
-from relay.protocol.errors import RelayError, is_passing
-from relay.protocol.frames import Frame
+from relay.protocol.errors import RelayError, is_about_frame, is_passing
+from relay.protocol.turns import MarkedFrame
 from relay.settings import Settings
 
 logger = logging.getLogger("relay.publisher")
@@ -45,7 +45,7 @@ class Buffer:
 
 
 class _Item(msgspec.Struct, gc=False):
-    frame: Frame
+    frame: MarkedFrame
     turn: int | None
     """The only turn that the frame may join."""
     running: bool
@@ -99,15 +99,15 @@ class Outbox:
     def has_news(self) -> bool:
         return self.lost is not None
 
-    def is_in_doubt(self, frame: Frame) -> bool:
+    def is_in_doubt(self, frame: MarkedFrame) -> bool:
         """An error may answer a client's call and not the prompt. Only the log can tell."""
         return self.running and frame.mark == turns.END and frame.id not in ("", self._prompt)
 
-    def add(self, frame: Frame) -> None:
+    def add(self, frame: MarkedFrame) -> None:
         """Never waits. The caller has seen to room in the buffer."""
         if frame.mark == turns.END and not self.is_in_doubt(frame):
             self.running = False
-        elif frame.mark in (turns.PROMPT, turns.RUNNING) and not self.running:
+        elif frame.mark in turns.STARTS and not self.running:
             self.running, self.cancelled, self._prompt = True, asyncio.Event(), frame.key
         self._active_at = time.monotonic()
         self._unacknowledged.append(_Item(frame, self._turn, self.running, self._active_at))
@@ -119,7 +119,7 @@ class Outbox:
     def end(self, outcome: Mapping[str, Any]) -> None:
         """End the running turn, if there is one, with a response that has this `result` or `error`."""
         if self.running and not self.refused:
-            starting = any(item.frame.mark in (turns.PROMPT, turns.RUNNING) for item in self._unacknowledged)
+            starting = any(item.frame.mark in turns.STARTS for item in self._unacknowledged)
             unsure = starting or not self.ack.turn or self._turn not in (None, self.ack.turn)
             self.add(self._ending(outcome, self._turn))
             self._unacknowledged[-1].outcome = outcome if unsure else None
@@ -197,7 +197,7 @@ class Outbox:
         )
         self._release(everyone=True)
 
-    def _ending(self, outcome: Mapping[str, Any], turn: int | None = None) -> Frame:
+    def _ending(self, outcome: Mapping[str, Any], turn: int | None = None) -> MarkedFrame:
         request_id = msgspec.Raw(self.ack.prompt_id) if self.ack.prompt_id else self.ack.turn or turn or 0
         ending = frames.parse(
             jsontext.dumps({"jsonrpc": "2.0", "id": request_id, **outcome}), frames.NO_LIMITS
@@ -261,7 +261,7 @@ class Outbox:
                     renewing.cancel()
         except RelayError as error:
             self._may_be_sending |= bool(batch) and error.code == "unavailable"
-            if batch and error.code in ("too_large", "invalid_frame"):
+            if batch and is_about_frame(error):
                 return self._narrow_down(batch, error) if first == self._first else None
             if not is_passing(error):
                 raise
@@ -307,7 +307,7 @@ class Outbox:
         self._first, self._check = self._first + 1, True
         if item.frame.mark == turns.END:
             stand_in = self._ending(frames.failure("agent_error", "The turn's ending could not be stored."))
-        elif item.frame.mark in (turns.PROMPT, turns.RUNNING):
+        elif item.frame.mark in turns.STARTS:
             stand_in = frames.parse(jsontext.dumps(frames.running(self.session)), frames.NO_LIMITS)
         else:
             return

@@ -11,8 +11,9 @@ from typing import BinaryIO
 from relay.agents.publishing.targets import Target
 from relay.protocol import batches
 from relay.protocol.appends import Ack
-from relay.protocol.errors import RelayError
-from relay.protocol.frames import Frame, Limits
+from relay.protocol.errors import RelayError, is_about_frame
+from relay.protocol.frames import Limits
+from relay.protocol.turns import MarkedFrame
 from relay.settings import Settings
 
 _BATCH_FRAMES, _BATCH_BYTES = 1000, 1024 * 1024
@@ -28,7 +29,7 @@ class Pipe:
         """Frames that were sent, and neither acknowledged nor refused."""
         self._source = source
         self._settings = settings
-        self._read: queue.SimpleQueue[Frame | Exception | None] = queue.SimpleQueue()
+        self._read: queue.SimpleQueue[MarkedFrame | Exception | None] = queue.SimpleQueue()
         self._room = threading.Condition()
         self._held = 0
 
@@ -50,14 +51,14 @@ class Pipe:
         finally:
             self._read.put(None)  # frees a waiting thread
 
-    async def _store(self, target: Target, session: str, batch: list[Frame]) -> None:
+    async def _store(self, target: Target, session: str, batch: list[MarkedFrame]) -> None:
         """A relay may have lower limits than ours, so a batch that it refuses is tried in halves."""
         self.unsure, key = len(batch), secrets.token_hex(16)
         try:
             ack = await _retry(lambda: target.append(session, batch, key=key), self._settings.publish_timeout)
         except RelayError as error:
             self.unsure *= error.code in _PASSING
-            if error.code not in ("too_large", "invalid_frame"):
+            if not is_about_frame(error):
                 raise
             if len(batch) == 1:
                 cause = error.detail.removeprefix("line 1: ")
@@ -83,12 +84,12 @@ class Pipe:
         """A line too long for a frame is cut, and so refused. The pieces of an array's are joined again."""
         return iter(lambda: self._source.readline(self._settings.max_frame_bytes + 1024), b"")
 
-    def _take(self) -> tuple[list[Frame], Exception | bool]:
+    def _take(self) -> tuple[list[MarkedFrame], Exception | bool]:
         """The frames that are ready, and whether or why the source has ended."""
-        batch: list[Frame] = []
+        batch: list[MarkedFrame] = []
         size = 0
         while not batch or (len(batch) < _BATCH_FRAMES and size < _BATCH_BYTES and not self._read.empty()):
-            if not isinstance(item := self._read.get(), Frame):
+            if not isinstance(item := self._read.get(), MarkedFrame):
                 return batch, item or True
             batch.append(item)
             size += len(item.data)

@@ -19,6 +19,7 @@ from relay.protocol import frames, jsontext
 from relay.protocol.errors import RelayError
 from relay.protocol.frames import failure
 from relay.protocol.names import check_name
+from relay.protocol.turns import MarkedFrame
 from relay.settings import Settings
 
 logger = logging.getLogger("relay.publisher")
@@ -168,7 +169,7 @@ class Publisher:
             self._ticking = self._ticking or asyncio.create_task(self._tick())
         return outbox
 
-    def _check(self, session: str, message: Message) -> frames.Frame | None:
+    def _check(self, session: str, message: Message) -> MarkedFrame | None:
         """The frame to store, or None if the filter drops it."""
         if self._filter is None:
             return self._parse(session, message)
@@ -177,7 +178,7 @@ class Publisher:
         kept = self._filter(jsontext.loads(data))
         return None if kept is None else self._parse(session, data if kept == jsontext.loads(data) else kept)
 
-    def _parse(self, session: str, message: Message, limits: frames.Limits | None = None) -> frames.Frame:
+    def _parse(self, session: str, message: Message, limits: frames.Limits | None = None) -> MarkedFrame:
         try:
             if isinstance(message, str):
                 text = message.encode(errors="backslashreplace")
@@ -191,7 +192,7 @@ class Publisher:
             raise RelayError("invalid_frame", f"not JSON: {error}") from None
         return frames.parse(text, limits or self._limits)
 
-    async def _add(self, outbox: Outbox, frame: frames.Frame) -> None:
+    async def _add(self, outbox: Outbox, frame: MarkedFrame) -> None:
         while not self._buffer.has_room(len(frame.data)):
             self._buffer.freed.clear()
             await self._buffer.freed.wait()

@@ -11,7 +11,7 @@ import msgspec
 from relay.client.http import Api, Token, session_path, token_of
 from relay.protocol.appends import Ack, Writer
 from relay.protocol.errors import RelayError
-from relay.protocol.frames import Frame
+from relay.protocol.turns import MarkedFrame
 from relay.settings import Settings, transit_seconds
 from relay.store import Store
 from relay.store.log.append.writes import Once
@@ -27,7 +27,7 @@ class Target(Protocol):
     async def append(
         self,
         session: str,
-        frames: Sequence[Frame],
+        frames: Sequence[MarkedFrame],
         *,
         turn: int | None = None,
         writer: Writer | None = None,
@@ -66,7 +66,7 @@ class RedisTarget:
     async def append(
         self,
         session: str,
-        frames: Sequence[Frame],
+        frames: Sequence[MarkedFrame],
         *,
         turn: int | None = None,
         writer: Writer | None = None,
@@ -107,7 +107,7 @@ class RelayTarget:
     async def append(
         self,
         session: str,
-        frames: Sequence[Frame],
+        frames: Sequence[MarkedFrame],
         *,
         turn: int | None = None,
         writer: Writer | None = None,

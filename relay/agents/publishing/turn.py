@@ -11,9 +11,10 @@ from relay.agents.publishing.narration import Narration
 from relay.agents.publishing.outbox import Outbox
 from relay.agents.publishing.waiting import until
 from relay.protocol import frames, jsontext
-from relay.protocol.conversation.history import member
 from relay.protocol.errors import RelayError
 from relay.protocol.frames import failure
+from relay.protocol.jsontext import member
+from relay.protocol.turns import MarkedFrame
 
 if TYPE_CHECKING:
     from relay.agents.publishing.publisher import Message, Model, Publisher
@@ -95,13 +96,13 @@ class Turn:
         outcome = member(reply, "result", "outcome")
         return member(outcome, "optionId") if member(outcome, "outcome") == "selected" else None
 
-    def _check(self, frame: "Message") -> frames.Frame | None:
+    def _check(self, frame: "Message") -> MarkedFrame | None:
         if self._over or not self._outbox.running:
             self._outbox.raise_trouble()
             raise RelayError("turn_ended", "this turn has ended")
         return self._publisher._check(self.session_id, frame)
 
-    async def _add(self, frame: frames.Frame | None, message: tuple[str, str] | None = None) -> None:
+    async def _add(self, frame: MarkedFrame | None, message: tuple[str, str] | None = None) -> None:
         if frame:
             self._narration.note(frame, message)
             await self._publisher._add(self._outbox, frame)

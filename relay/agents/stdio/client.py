@@ -23,9 +23,10 @@ from relay.agents.stdio import messages
 from relay.agents.stdio.process import AgentProcess, Overlong
 from relay.agents.workers.prompted import PromptedTurn
 from relay.protocol import frames, jsontext, turns
-from relay.protocol.conversation.history import member, text_of
-from relay.protocol.errors import RelayError
-from relay.protocol.frames import Frame
+from relay.protocol.conversation.history import text_of
+from relay.protocol.errors import RelayError, is_about_frame
+from relay.protocol.jsontext import member
+from relay.protocol.turns import MarkedFrame
 from relay.store.log import conversations
 
 logger = logging.getLogger("relay.worker")
@@ -163,7 +164,7 @@ class HostedAgent:
                 future.set_exception(AgentFailure(cause))
         self._calls.clear()
 
-    async def _on_response(self, frame: Frame) -> None:
+    async def _on_response(self, frame: MarkedFrame) -> None:
         key, prompting = frames.request_key(frame.data), self._prompting
         if future := self._calls.pop(key, None):
             future.set_result(jsontext.loads(frame.data))
@@ -179,7 +180,7 @@ class HostedAgent:
             # Some agents answer a cancel that way, and still end the turn.
             self._fail(f"it sent an error with no id: {frame.data[:1000].decode(errors='replace')}")
 
-    async def _on_update(self, frame: Frame, ours: str | None) -> None:
+    async def _on_update(self, frame: MarkedFrame, ours: str | None) -> None:
         prompting = self._prompting
         if self._replayed is not None:
             if (said := _user_text(frame)) is not None:
@@ -194,7 +195,7 @@ class HostedAgent:
         elif not (prompting and prompting.prefaced and _user_text(frame) is not None):
             await self._record(messages.readdress(frame.data, ours))
 
-    async def _on_request(self, frame: Frame, method: str, ours: str | None) -> None:
+    async def _on_request(self, frame: MarkedFrame, method: str, ours: str | None) -> None:
         request_id = jsontext.loads(frame.key or "null")
         if method not in messages.CANCELLED_RESULTS:
             error = {"code": _NO_SUCH_METHOD, "message": f"this client does not offer {method}"}
@@ -248,7 +249,7 @@ class HostedAgent:
             else:
                 await self._record_between_turns(frame)
         except RelayError as error:
-            if error.code in ("too_large", "invalid_frame"):
+            if is_about_frame(error):
                 await self._note_omission()
             else:  # the worker learns of a lost turn by itself
                 logger.debug("Left out a frame: %s", error, extra={"facts": {"session": self._session}})
@@ -273,7 +274,7 @@ class HostedAgent:
                 await self._prompting.turn.update(messages.notice(title, "frame_omitted"))
 
 
-def _user_text(frame: Frame) -> str | None:
+def _user_text(frame: MarkedFrame) -> str | None:
     if b"user_message" not in frame.data:
         return None
     update = member(jsontext.loads(frame.data), "params", "update")

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Raw
 
 from relay.protocol import jsontext
-from relay.protocol.conversation.history import member
+from relay.protocol.jsontext import member
 
 CANCELLED_RESULTS: Mapping[str, Mapping[str, Any]] = {
     "session/request_permission": {"outcome": {"outcome": "cancelled"}},

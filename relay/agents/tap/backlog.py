@@ -7,12 +7,12 @@ from collections import deque
 from relay.agents.publishing.publisher import Publisher
 from relay.agents.tap.recording import Record
 from relay.protocol import frames, turns
-from relay.protocol.errors import RelayError, is_passing
-from relay.protocol.frames import Frame, failure
+from relay.protocol.errors import RelayError, is_about_frame, is_passing
+from relay.protocol.frames import failure
+from relay.protocol.turns import MarkedFrame
 
 logger = logging.getLogger("relay.tap")
 
-_STARTS = (turns.PROMPT, turns.RUNNING)
 _SMALL_BYTES = 4096
 
 
@@ -31,7 +31,7 @@ class Backlog:
     def add(self, record: Record) -> None:
         size = len(record.frame.data)
         # A turn's bounds are always kept, so that readers see it start and end.
-        bound = record.frame.mark in (*_STARTS, turns.END) and size <= _SMALL_BYTES
+        bound = record.frame.mark in (*turns.STARTS, turns.END) and size <= _SMALL_BYTES
         if bound or self._bytes + size <= self._limit or not self._records:
             self._dropping.discard(record.session)
         elif record.session in self._dropping:
@@ -41,7 +41,9 @@ class Backlog:
                 "The buffer is full; frames of session %r are dropped, and marked as a gap", record.session
             )
             self._dropping.add(record.session)
-            record = Record(record.session, Frame(b"", turns.HOLE, record.frame.mark.decode()), record.replay)
+            record = Record(
+                record.session, MarkedFrame(b"", turns.HOLE, record.frame.mark.decode()), record.replay
+            )
         self._records.append(record)
         self._bytes += len(record.frame.data)
         self._due.set()
@@ -81,7 +83,7 @@ class Backlog:
 
     async def _store(self, record: Record) -> None:
         session, frame = record.session, record.frame
-        if session in self._refused and frame.mark not in _STARTS:
+        if session in self._refused and frame.mark not in turns.STARTS:
             return
         try:
             if session in self._refused:
@@ -97,18 +99,18 @@ class Backlog:
             if frame.mark == turns.PROMPT and error.code == "turn_ended":  # that was about the turn before
                 await self._store(record)
 
-    async def _send(self, session: str, frame: Frame) -> None:
+    async def _send(self, session: str, frame: MarkedFrame) -> None:
         try:
             await self._publisher.send(session, frame.data)
         except RelayError as error:
-            if error.code not in ("too_large", "invalid_frame"):
+            if not is_about_frame(error):
                 raise
             logger.warning("A frame of session %r is marked as a gap: %s", session, error)
             await self._lose(session, frame.mark)
 
     async def _lose(self, session: str, mark: turns.Mark) -> None:
         outbox = self._publisher._outbox(session)
-        if mark in _STARTS:
+        if mark in turns.STARTS:
             await self._publisher.send(session, frames.running(session))
         await outbox.mark_hole()
         if mark == turns.END:

@@ -19,7 +19,7 @@ from relay.agents.tap.backlog import Backlog
 from relay.agents.tap.recording import Record, Recorder, session_name
 from relay.protocol import batches, frames
 from relay.protocol.errors import RelayError
-from relay.protocol.frames import Frame
+from relay.protocol.turns import MarkedFrame
 
 logger = logging.getLogger("relay.tap")
 
@@ -33,7 +33,7 @@ class _Direction:
     """One way of the conversation: its bytes as lines, and its lines as records."""
 
     def __init__(
-        self, record: Callable[[Frame], list[Record]], noise: Callable[[], None] = lambda: None
+        self, record: Callable[[MarkedFrame], list[Record]], noise: Callable[[], None] = lambda: None
     ) -> None:
         self._record, self._noise = record, noise
         self._partial = bytearray()

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from relay.protocol import frames, jsontext, turns
-from relay.protocol.frames import Frame
+from relay.protocol.turns import MarkedFrame
 
 _ASKS = ("session/request_permission", "elicitation/create")
 _REPLAYS = ("session/load", "session/resume")
@@ -26,7 +26,7 @@ _TOOL_IO = ("rawInput", "rawOutput", "content", "_meta")
 class Record(msgspec.Struct):
     session: str
     """The agent's own id for it."""
-    frame: Frame
+    frame: MarkedFrame
     replay: int = 0
     """For history that the agent plays again: the number of that replay."""
 
@@ -47,7 +47,7 @@ class Recorder:
         """A line that is no frame, which the agent may answer with such an error."""
         self._last_sent = None
 
-    def from_client(self, frame: Frame) -> list[Record]:
+    def from_client(self, frame: MarkedFrame) -> list[Record]:
         message, method, session = _open(frame)
         if method is not None:
             self._last_sent = frames.request_key(frame.data) if message.id else None
@@ -62,7 +62,7 @@ class Recorder:
             self._running.add(session)
         return [Record(session, frame)] if session and frame.mark in (turns.PROMPT, turns.CANCEL) else []
 
-    def from_agent(self, frame: Frame) -> list[Record]:
+    def from_agent(self, frame: MarkedFrame) -> list[Record]:
         if (record := self._from_agent(frame)) is None:
             return []
         if not record.replay and frame.mark in (turns.RUNNING, turns.END):
@@ -81,7 +81,7 @@ class Recorder:
                 return [Record(session, frames.parse(running, frames.NO_LIMITS))]
         return []
 
-    def _from_agent(self, frame: Frame) -> Record | None:
+    def _from_agent(self, frame: MarkedFrame) -> Record | None:
         message, method, session = _open(frame)
         if method is None:
             key = frames.request_key(frame.data)
@@ -101,7 +101,7 @@ class Recorder:
         return None
 
 
-def _open(frame: Frame) -> tuple[frames.Message, str | None, str | None]:
+def _open(frame: MarkedFrame) -> tuple[frames.Message, str | None, str | None]:
     message = frames.split(jsontext.mask(frame.data))
     if not message.method:
         return message, None, None
@@ -119,12 +119,12 @@ def session_name(prefix: str, session: str) -> str:
 
 
 def omit_thoughts(frame: dict[str, Any]) -> dict[str, Any] | None:
-    return None if _kind(frame) in _THOUGHTS else frame
+    return None if jsontext.member(frame, "params", "update", "sessionUpdate") in _THOUGHTS else frame
 
 
 def omit_tool_io(frame: dict[str, Any]) -> dict[str, Any] | None:
     """Tool calls keep their title, kind, status and locations."""
-    if _kind(frame) in _TOOL_OUTPUT:
+    if jsontext.member(frame, "params", "update", "sessionUpdate") in _TOOL_OUTPUT:
         return None
     inside = [frame.get("params")]
     while inside:
@@ -134,12 +134,6 @@ def omit_tool_io(frame: dict[str, Any]) -> dict[str, Any] | None:
                     value.pop(name, None)
             inside += value.values()
     return frame
-
-
-def _kind(frame: dict[str, Any]) -> object:
-    params = frame.get("params")
-    update = params.get("update") if isinstance(params, dict) else None
-    return update.get("sessionUpdate") if isinstance(update, dict) else None
 
 
 OMISSIONS = {"thoughts": omit_thoughts, "tool-io": omit_tool_io}

@@ -8,7 +8,6 @@ from msgspec import Raw
 
 from relay.protocol import frames, jsontext
 from relay.protocol.errors import RelayError
-from relay.protocol.requests import items
 
 Params = Mapping[str, Raw]
 
@@ -23,7 +22,7 @@ def agent_name(params: Params) -> str:
 
 
 def prompt(params: Params) -> Raw:
-    if not (given := items(bytes(params.get("Prompt", b"")))):
+    if not (given := jsontext.items(params.get("Prompt", b""))):
         raise RelayError("bad_request", "Params.Prompt must be a list of content blocks, and not empty")
     blocks = [_camel(block) for block in given]
     for block in blocks:

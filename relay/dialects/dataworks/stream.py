@@ -164,11 +164,7 @@ def _entry(entry: Entry, meta: dict[str, Any]) -> bytes:
 def _prompt(entry: Entry, params: Raw, meta: dict[str, Any]) -> bytes:
     """Only the last block has the entry's offset, so a resume from among them repeats the whole prompt."""
     members = jsontext.members(params)
-    try:
-        blocks = msgspec.json.decode(members.pop("prompt", b""), type=list[Raw])
-    except msgspec.DecodeError:
-        return b""
-    out = []
+    blocks, out = jsontext.items(members.pop("prompt", b"")), []
     for number, block in enumerate(blocks, 1):
         at = entry.position if number == len(blocks) else entry.prev
         update = {"sessionUpdate": "user_message_chunk", "content": block}

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Iterable
 from itertools import groupby
-from typing import Any
 
 import msgspec
 
 from relay.protocol import jsontext, turns
 from relay.protocol.compaction import Compactor
 from relay.protocol.entries import Entry
+from relay.protocol.jsontext import member
 
 _ROLES = {"user_message": "user", "agent_message": "assistant"}
 _MADE_UP = re.compile(r"~[\w-]{8}")
@@ -132,13 +132,6 @@ def _end_of(parts: list[_Part], chars: int) -> list[_Part]:
             kept.append(msgspec.structs.replace(part, text=part.text[-chars:]))
         chars -= len(part.text)
     return kept[::-1]
-
-
-def member(value: object, *path: str) -> Any:
-    """A member of nested objects, or None. Frames are never validated, so anything may be missing."""
-    for name in path:
-        value = value.get(name) if isinstance(value, dict) else None
-    return value
 
 
 def text_of(content: object, separator: str = "\n\n") -> str:

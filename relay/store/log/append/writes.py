@@ -9,7 +9,7 @@ import msgspec
 from relay.protocol import turns
 from relay.protocol.appends import Ack, Writer
 from relay.protocol.errors import RelayError
-from relay.protocol.frames import Frame
+from relay.protocol.turns import MarkedFrame
 from relay.settings import Settings, milliseconds
 from relay.store.index.recency import Index
 from relay.store.log.append.retention import Retention
@@ -128,7 +128,7 @@ class Writes:
     async def append(
         self,
         session: str,
-        frames: Sequence[Frame],
+        frames: Sequence[MarkedFrame],
         *,
         turn: int | None = None,
         writer: Writer | None = None,
@@ -143,7 +143,7 @@ class Writes:
             request.hole, request.heard = writer.hole, writer.heard
             if writer.lease:
                 request.hold, request.lease_ms = True, milliseconds(writer.lease)
-            if writer.lease or any(frame.mark in (turns.PROMPT, turns.RUNNING) for frame in frames):
+            if writer.lease or any(frame.mark in turns.STARTS for frame in frames):
                 request.steady_ms = _FOR_EVER_MS  # the next to take the lease need not wait for a replica
         return await self._run(session, request, frames, once)
 
@@ -151,19 +151,19 @@ class Writes:
         return await self._run(session, self._request(create="only", agent=agent))
 
     async def prompt(
-        self, session: str, frame: Frame, once: Once | None, *, only_replay: bool = False
+        self, session: str, frame: MarkedFrame, once: Once | None, *, only_replay: bool = False
     ) -> Ack:
         """Start a turn that waits for a worker. `only_replay` answers a repeat and refuses all else."""
         exclusive = "replay" if only_replay else "if_idle"
         request = self._request(exclusive=exclusive, queue_ms=milliseconds(self._settings.queue_timeout))
         return await self._run(session, request, [frame], once)
 
-    async def cancel(self, session: str, frame: Frame, turn: int = ANY_TURN) -> Ack:
+    async def cancel(self, session: str, frame: MarkedFrame, turn: int = ANY_TURN) -> Ack:
         return await self._run(session, self._request(turn=turn), [frame])
 
-    async def reply(self, session: str, frame: Frame, turn: int | None) -> Ack:
+    async def reply(self, session: str, frame: MarkedFrame, turn: int | None) -> Ack:
         """Answer a request that is still pending."""
-        answer = Frame(frame.data, turns.ANSWER, frame.key)
+        answer = MarkedFrame(frame.data, turns.ANSWER, frame.key)
         return await self._run(session, self._request(answers=True, turn=turn), [answer])
 
     async def settle(self, session: str) -> None:
@@ -181,7 +181,7 @@ class Writes:
         return msgspec.structs.replace(self._usual, **fields)
 
     async def _run(
-        self, session: str, request: _Request, frames: Sequence[Frame] = (), once: Once | None = None
+        self, session: str, request: _Request, frames: Sequence[MarkedFrame] = (), once: Once | None = None
     ) -> Ack:
         await self._retention.refresh()
         request.retention_ms = self._retention.ms
@@ -213,7 +213,7 @@ class Writes:
         )
 
     async def _call(
-        self, script: str, session: str, request: _Request, frames: Sequence[Frame], once: Once | None
+        self, script: str, session: str, request: _Request, frames: Sequence[MarkedFrame], once: Once | None
     ) -> _Answer:
         keys = self._keys.session(session)
         names = [keys.log, keys.state]
@@ -234,7 +234,7 @@ class Writes:
         return _unpack(packed)
 
 
-def _may_wind_down(frames: Sequence[Frame]) -> bool:
+def _may_wind_down(frames: Sequence[MarkedFrame]) -> bool:
     """Whether these could answer, cancel or end a turn. The script sees if they do."""
     marks = {frame.mark for frame in frames}
     fits = sum(len(frame.data) for frame in frames if frame.mark != turns.CANCEL) <= _WIND_DOWN_BYTES

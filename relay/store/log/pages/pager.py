@@ -2,8 +2,8 @@
 
 from relay.protocol import turns
 from relay.protocol.entries import Batch, Entry, Extent, Page, Session
-from relay.protocol.ledger import Ledger
 from relay.protocol.offsets import Position, from_entry_id, from_entry_ids, unspell
+from relay.protocol.turns import Ledger
 from relay.store.log.pages.snapshots import Log, RawEntry, Snapshot, is_scripted
 from relay.store.sizes import PAGE_BYTES, SMALL_PAGE_BYTES
 

@@ -9,8 +9,8 @@ import msgspec
 from relay.protocol import frames, turns
 from relay.protocol.entries import Batch, Entry, Extent, Session
 from relay.protocol.errors import RelayError, status
-from relay.protocol.ledger import Ledger
 from relay.protocol.offsets import Position, from_entry_id, to_entry_id, unspell
+from relay.protocol.turns import Ledger, MarkedFrame
 from relay.settings import Settings
 from relay.store.log.append.writes import Writes, refusal
 from relay.store.log.pages.budget import Budget
@@ -259,7 +259,7 @@ class Log:
 
         This goes back to a sure ending before the last turn, and folds from there.
         """
-        trail: list[tuple[Position, frames.Frame]] = []
+        trail: list[tuple[Position, MarkedFrame]] = []
         started, ledger = False, Ledger()
         async for entry_id, fields in self.backwards(session, to_entry_id(position)):
             if is_scripted(fields):
@@ -295,14 +295,14 @@ class Log:
         command = ("EVALSHA", _BACK, 1, keys.log, start, stop, count)
         return list((await self._connections.call("read", keys.slot, command))[0])
 
-    def check_bare(self, fields: list[bytes]) -> frames.Frame:
+    def check_bare(self, fields: list[bytes]) -> MarkedFrame:
         text = dict(zip(fields[::2], fields[1::2], strict=True)).get(b"frame")
         try:
             if text is None:
                 raise RelayError("invalid_frame", 'the entry has no "frame" field')
             return frames.parse(text, self._limits)
         except RelayError as error:
-            return frames.Frame(error.detail.encode(), turns.INVALID)
+            return MarkedFrame(error.detail.encode(), turns.INVALID)
 
 
 def is_scripted(fields: list[bytes]) -> bool:
