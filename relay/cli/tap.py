@@ -9,7 +9,8 @@ from typing import Any
 
 import click
 
-from relay.agents.publishing.publisher import Publisher
+from relay.agents.publishing.sender import Sender
+from relay.agents.publishing.targets import open_target
 from relay.agents.tap.passthrough import Tap
 from relay.agents.tap.recording import OMISSIONS
 from relay.cli.options import with_settings
@@ -44,11 +45,10 @@ def tap(settings: Settings, command: tuple[str, ...], session_prefix: str, omit:
 
     async def run() -> None:
         # Only a full buffer makes the tap give frames up.
-        chosen = dataclasses.asdict(dataclasses.replace(settings, publish_timeout=_FOR_EVER))
-        chosen["url"] = settings.url or settings.redis or None
-        publisher = Publisher(filter=leave_out if omitted else None, **chosen)
+        patient = dataclasses.replace(settings, publish_timeout=_FOR_EVER)
+        sender = Sender(patient, open_target(patient), leave_out if omitted else None)
         try:
-            _exit_as(await Tap(publisher, session_prefix, settings.publish_buffer_bytes).run(command))
+            _exit_as(await Tap(sender, session_prefix).run(command))
         except OSError as error:
             click.echo(printable(f"Error: cannot run {command[0]}: {error.strerror}"), err=True)
             _exit_as(127 if isinstance(error, FileNotFoundError) else 126)

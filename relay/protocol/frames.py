@@ -195,3 +195,8 @@ def failure(reason: str, message: str, **data: str) -> dict[str, Any]:
 
 def update(session: str, fields: object) -> dict[str, Any]:
     return notification("session/update", {"sessionId": session, "update": fields})
+
+
+def own(message: Mapping[str, Any]) -> MarkedFrame:
+    """A frame that we write ourselves, which no limit may refuse."""
+    return parse(jsontext.dumps(message), NO_LIMITS)

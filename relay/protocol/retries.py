@@ -1,7 +1,9 @@
-"""When to try again. Everything that retries takes its pauses from here."""
+"""When to try again, and with how much. Everything that retries takes its rules from here."""
 
 import math
 import random
+
+from relay.protocol.errors import RelayError
 
 
 class Backoff:
@@ -21,3 +23,16 @@ class Backoff:
         pause, self._next = self._next, min(2 * self._next, self._most)
         self.failing_since = min(self.failing_since, now)
         return pause * random.uniform(0.5, 1)
+
+
+class Halving:
+    """A relay may have lower limits than its writer. So a refused batch is halved until it passes."""
+
+    def __init__(self, most: int) -> None:
+        self.frames = self._most = most
+        """The most to send at once."""
+
+    def refuse(self, count: int, error: RelayError) -> str | None:
+        """Note that `count` frames were refused. If that was one, returns what is wrong with it."""
+        self.frames = count // 2 or self._most
+        return None if count > 1 else error.detail.removeprefix("line 1: ")

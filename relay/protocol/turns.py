@@ -61,7 +61,7 @@ class Ledger:
         self._calls: dict[str, Mark] = {}
 
     def fold(self, frame: MarkedFrame, position: Position) -> Mark:
-        """Move past a frame of a writer that does not announce its  Returns the mark of its entry."""
+        """Move past a frame of a writer that does not announce its turns. Returns the mark of its entry."""
         mark, key = self.resolve(frame)
         if self.turn <= 0 and mark in (PROMPT, RUNNING, CONTENT):
             self.turn, self.prompt = int(position), key

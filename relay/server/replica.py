@@ -91,7 +91,7 @@ class Replica:
     async def _check_redis(self) -> None:
         metrics = self.metrics
         try:
-            found = await health(self.store)
+            found = await health(self.store.connections)
             with contextlib.suppress(RelayError):  # a full Redis refuses it
                 await self.store.retention.announce()
             metrics.turns = await self.store.index.turns()

@@ -10,9 +10,9 @@ import signal
 import socket
 from types import FrameType
 
-import prometheus_client
 import uvicorn
 
+from relay.metrics_port import serve_metrics
 from relay.server.access.check import is_loopback
 from relay.server.app import LeanApp, build_app
 from relay.server.connection import Connection
@@ -72,17 +72,10 @@ class Server(uvicorn.Server):
         return connections
 
     async def run_until_stopped(self) -> None:
-        settings = self.replica.settings
-        if settings.metrics_port:
-            try:
-                prometheus_client.start_http_server(
-                    settings.metrics_port, settings.host, self.replica.metrics.registry
-                )
-            except OSError as error:
-                raise ValueError(f"--metrics-port {settings.metrics_port}: {error.strerror}") from None
-        _collect_less_often()
-        logger.info("Listening on %s", self.url)
-        await self.serve([self._listener])
+        async with serve_metrics(self.replica.settings, self.replica.metrics.registry):
+            _collect_less_often()
+            logger.info("Listening on %s", self.url)
+            await self.serve([self._listener])
 
     async def main_loop(self) -> None:
         """uvicorn's wakes ten times a second to look for a signal, which is much of an idle replica's CPU."""

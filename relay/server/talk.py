@@ -20,7 +20,7 @@ from relay.protocol.turns import MarkedFrame
 from relay.server.access import grants
 from relay.server.routes.calls import Call
 from relay.store import quotas
-from relay.store.log.append.writes import ANY_TURN, Once, refusal
+from relay.store.log.append.writes import ANY_TURN, IdempotencyKey, refusal
 from relay.store.queue.tickets import Queue
 
 
@@ -40,7 +40,7 @@ async def create(call: Call, session: object, agent: object) -> str:
 
 
 async def prompt(
-    call: Call, content: Raw | None, once: Once | None, meta: dict[str, Raw] | None = None
+    call: Call, content: Raw | None, idempotency: IdempotencyKey | None, meta: dict[str, Raw] | None = None
 ) -> Ack:
     store, settings = call.replica.store, call.replica.settings
     prompt_id = "prompt-" + secrets.token_hex(8)
@@ -50,9 +50,9 @@ async def prompt(
     if state.agent:
         grants.require_agent(call.grant, state.agent)
     # A repeat is answered, and a prompt that would be refused is, before anything is counted or queued.
-    if once or state.turn > 0 or state.closed or state.bare:
+    if idempotency or state.turn > 0 or state.closed or state.bare:
         try:
-            return await store.writes.prompt(call.session, frame, once, only_replay=True)
+            return await store.writes.prompt(call.session, frame, idempotency, only_replay=True)
         except RelayError as error:
             if error.code != "turn_running" or state.turn > 0:
                 raise
@@ -61,7 +61,7 @@ async def prompt(
         if uses > (most := settings.max_prompts_per_minute):
             detail = f"more than {most} prompts in a minute (--max-prompts-per-minute)"
             raise RelayError("rate_limited", detail, retry_after=wait)
-    append = functools.partial(store.writes.prompt, call.session, frame, once)
+    append = functools.partial(store.writes.prompt, call.session, frame, idempotency)
     if not state.agent:
         return await append()
     return await Queue(store, settings, state.agent).submit(call.session, frame.key, append)

@@ -4,6 +4,7 @@ from relay.settings import Settings
 from relay.store.index.recency import Index
 from relay.store.log.append.retention import Retention
 from relay.store.log.append.writes import Writes
+from relay.store.log.pages.pager import Pager
 from relay.store.log.pages.snapshots import Log
 from relay.store.redis.channels import Channels
 from relay.store.redis.connections import Connections
@@ -22,6 +23,9 @@ class Store:
         self.writes = Writes(self.connections, self.keys, self.index, self.retention, settings)
         self.log = Log(self.connections, self.keys, self.writes, settings)
         self.channels = Channels(self.connections)
+
+    def pager(self, session: str) -> Pager:
+        return Pager(self.log, session)
 
     async def close(self) -> None:
         await self.index.close()

@@ -6,14 +6,34 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from typing import Any
 
+import msgspec
+
 from relay.protocol.entries import Session
 from relay.protocol.errors import RelayError, is_passing
 from relay.protocol.names import check_name
 from relay.store import Store
 from relay.store.index import listing
-from relay.store.redis.health import footprint
+from relay.store.redis.topology import SLOTS
 
-_SLOTS = 16384
+
+class Footprint(msgspec.Struct):
+    entries: int
+    bytes: int
+    holder: str
+    """The name of the writer that holds the lease, if one does."""
+
+
+async def footprint(store: Store, session: str) -> Footprint:
+    keys = store.keys.session(session)
+    entries, log, state, (holder, name) = await store.connections.call(
+        "read",
+        keys.slot,
+        ("XLEN", keys.log),
+        ("MEMORY", "USAGE", keys.log, "SAMPLES", 0),
+        ("MEMORY", "USAGE", keys.state),
+        ("HMGET", keys.state, "holder", "name"),
+    )
+    return Footprint(entries, (log or 0) + (state or 0), (name or holder).decode() if holder else "")
 
 
 def document(session: str, state: Session) -> dict[str, Any]:
@@ -58,7 +78,7 @@ async def _all_sessions(store: Store, prefix: str) -> AsyncIterator[list[str]]:
     head, _, tail = store.keys.of("*", "log").partition(b"*")
     pattern = re.sub(rb"[][*?\\]", rb"\\\g<0>", head + prefix.encode()) + b"*" + tail
     await connections.ask_all(("DBSIZE",))  # any call will do: the first one finds the primaries
-    for slot in {connections.node(slot): slot for slot in range(_SLOTS)}.values():
+    for slot in {connections.node(slot): slot for slot in range(SLOTS)}.values():
         cursor = None
         while cursor != b"0":
             command = ("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 200, "TYPE", "stream")

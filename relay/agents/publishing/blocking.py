@@ -6,7 +6,8 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
-from relay.agents.publishing.publisher import Filter, Message, Model, Publisher
+from relay.agents.publishing.publisher import Publisher
+from relay.agents.publishing.sender import Filter, Message, Model
 from relay.agents.publishing.turn import ALLOW_OR_REJECT, Turn
 from relay.client.http import Token
 from relay.client.portal import Portal

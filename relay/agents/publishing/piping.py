@@ -1,24 +1,24 @@
 """Appends the frames of a file or a pipe as they come. It adds no frame and holds no lease."""
 
 import asyncio
+import functools
 import queue
 import secrets
 import threading
-import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
 from relay.agents.publishing.targets import Target
+from relay.agents.publishing.waiting import retry
 from relay.protocol import batches
-from relay.protocol.appends import Ack
 from relay.protocol.errors import RelayError, is_about_frame
 from relay.protocol.frames import Limits
+from relay.protocol.retries import Halving
 from relay.protocol.turns import MarkedFrame
 from relay.settings import Settings
 
 _BATCH_FRAMES, _BATCH_BYTES = 1000, 1024 * 1024
 _FIRST_CONTACT_SECONDS = 2.0
-_PASSING = ("unavailable", "overloaded")
 
 
 class Pipe:
@@ -32,6 +32,7 @@ class Pipe:
         self._read: queue.SimpleQueue[MarkedFrame | Exception | None] = queue.SimpleQueue()
         self._room = threading.Condition()
         self._held = 0
+        self._halving = Halving(_BATCH_FRAMES)
 
     async def run(self, target: Target, session: str, progress: Callable[[int], None]) -> None:
         """Raises at a bad line, once all before it are stored. `progress` is told the bytes of each batch."""
@@ -52,21 +53,20 @@ class Pipe:
             self._read.put(None)  # frees a waiting thread
 
     async def _store(self, target: Target, session: str, batch: list[MarkedFrame]) -> None:
-        """A relay may have lower limits than ours, so a batch that it refuses is tried in halves."""
-        self.unsure, key = len(batch), secrets.token_hex(16)
-        try:
-            ack = await _retry(lambda: target.append(session, batch, key=key), self._settings.publish_timeout)
-        except RelayError as error:
-            self.unsure *= error.code in _PASSING
-            if not is_about_frame(error):
-                raise
-            if len(batch) == 1:
-                cause = error.detail.removeprefix("line 1: ")
-                raise RelayError(error.code, f"frame {self.stored + 1}: {cause}") from None
-            for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :]):
-                await self._store(target, session, half)
-        else:
-            self.offset, self.stored, self.unsure = ack.offset, self.stored + len(batch), 0
+        while part := batch[: self._halving.frames]:
+            self.unsure = len(part)
+            append = functools.partial(target.append, session, part, key=secrets.token_hex(16))
+            try:
+                ack = await retry(append, self._settings.publish_timeout, _is_out_of_reach)
+            except RelayError as error:
+                self.unsure *= _is_out_of_reach(error)
+                if not is_about_frame(error):
+                    raise
+                if cause := self._halving.refuse(len(part), error):
+                    raise RelayError(error.code, f"frame {self.stored + 1}: {cause}") from None
+            else:
+                self.offset, self.stored, self.unsure = ack.offset, self.stored + len(part), 0
+                batch = batch[len(part) :]
 
     def _fill(self) -> None:
         limits = Limits(self._settings.max_frame_bytes, self._settings.max_depth)
@@ -102,18 +102,12 @@ class Pipe:
 async def _reach(target: Target, session: str) -> None:
     """Show a wrong address at once, with no frame in doubt. No turn has this id, so nothing changes."""
     try:
-        await _retry(lambda: target.append(session, [], turn=1), _FIRST_CONTACT_SECONDS)
+        await retry(lambda: target.append(session, [], turn=1), _FIRST_CONTACT_SECONDS, _is_out_of_reach)
     except RelayError as error:
         if error.code != "turn_ended":
             raise
 
 
-async def _retry(append: Callable[[], Awaitable[Ack]], seconds: float) -> Ack:
-    deadline = time.monotonic() + seconds
-    while True:
-        try:
-            return await append()
-        except RelayError as error:
-            if error.code not in _PASSING or time.monotonic() > deadline:
-                raise
-        await asyncio.sleep(0.25)
+def _is_out_of_reach(error: RelayError) -> bool:
+    """A full Redis is told of at once: somebody is watching this command."""
+    return error.code in ("unavailable", "overloaded")

@@ -14,7 +14,7 @@ from relay.protocol.errors import RelayError
 from relay.protocol.turns import MarkedFrame
 from relay.settings import Settings, transit_seconds
 from relay.store import Store
-from relay.store.log.append.writes import Once
+from relay.store.log.append.writes import IdempotencyKey
 from relay.store.redis.address import embedded_socket
 
 GATHER_SECONDS = 0.005
@@ -72,8 +72,10 @@ class RedisTarget:
         writer: Writer | None = None,
         key: str | None = None,
     ) -> Ack:
-        once = Once(key.encode(), b"") if key else None
-        return await self.store.writes.append(session, frames, turn=turn, writer=writer, once=once)
+        idempotency = IdempotencyKey(key.encode(), b"") if key else None
+        return await self.store.writes.append(
+            session, frames, turn=turn, writer=writer, idempotency=idempotency
+        )
 
     def listen(self, session: str, ring: Callable[[], None] | None) -> None:
         channel = self.store.keys.session(session).writer

@@ -1,31 +1,21 @@
-"""A running turn, from its writer's side."""
+"""`Turn`: what an agent can say in a running turn."""
 
-import asyncio
 import contextlib
-import logging
 import secrets
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from relay.agents.publishing.narration import Narration
-from relay.agents.publishing.outbox import Outbox
+from relay.agents.publishing.sender import Message, Model
+from relay.agents.publishing.turn_writer import TurnWriter
 from relay.agents.publishing.waiting import until
-from relay.protocol import frames, jsontext
+from relay.protocol import jsontext
 from relay.protocol.errors import RelayError
-from relay.protocol.frames import failure
 from relay.protocol.jsontext import member
-from relay.protocol.turns import MarkedFrame
-
-if TYPE_CHECKING:
-    from relay.agents.publishing.publisher import Message, Model, Publisher
-
-logger = logging.getLogger("relay.publisher")
 
 ALLOW_OR_REJECT = (
     {"optionId": "allow", "name": "Allow", "kind": "allow_once"},
     {"optionId": "reject", "name": "Reject", "kind": "reject_once"},
 )
-_LAST_WORD_SECONDS = 5.0
 
 
 class Turn:
@@ -34,20 +24,24 @@ class Turn:
     They raise RelayError once the turn can take no more frames.
     """
 
-    def __init__(self, publisher: "Publisher", outbox: Outbox) -> None:
-        self.session_id = outbox.session
-        self.id = 0
+    def __init__(self, writer: TurnWriter) -> None:
+        self.session_id = writer.session
+        self.id = writer.id
         """The offset of the turn's first entry."""
-        self.stop_reason: str | None = None
-        """What the turn will end with. By default `cancelled` after a cancel, otherwise `end_turn`."""
-        self.cancelled = asyncio.Event()
+        self.cancelled = writer.cancelled
         """Set when a client has cancelled the turn, or it was ended for this writer."""
         self.answered_by: str | None = None
         """The `sub` of the token that answered the last request for permission, if it had one."""
-        self._publisher = publisher
-        self._outbox = outbox
-        self._narration = Narration()
-        self._over = False
+        self._writer = writer
+
+    @property
+    def stop_reason(self) -> str | None:
+        """What the turn will end with. By default `cancelled` after a cancel, otherwise `end_turn`."""
+        return self._writer.stop_reason
+
+    @stop_reason.setter
+    def stop_reason(self, reason: str | None) -> None:
+        self._writer.stop_reason = reason
 
     async def text(self, text: str) -> None:
         """Add to the agent's message."""
@@ -57,20 +51,17 @@ class Turn:
         """Add to the agent's reasoning."""
         await self.update({"sessionUpdate": "agent_thought_chunk", "content": _text(text)})
 
-    async def update(self, update: "Mapping[str, Any] | Model") -> None:
+    async def update(self, update: Mapping[str, Any] | Model) -> None:
         """Send any ACP session update, such as a tool call or a plan. A chunk gets a `messageId`."""
-        fields = _fields(update)
-        if message := self._narration.message_of(fields):
-            fields["messageId"] = message[1]
-        await self._add(self._check(frames.update(self.session_id, fields)), message)
+        await self._writer.update(_fields(update))
 
-    async def send(self, frame: "Message") -> None:
+    async def send(self, frame: Message) -> None:
         """Send a whole JSON-RPC message."""
-        await self._add(self._check(frame))
+        await self._writer.send(frame)
 
     async def flush(self) -> None:
         """Wait until all that was sent is acknowledged."""
-        await self._outbox.confirm()
+        await self._writer.outbox.flush(omissions=True)
 
     def until_cancelled(self) -> contextlib.AbstractAsyncContextManager[None]:
         """For `async with`. At a cancel, what the block awaits is cancelled, and the code after it runs."""
@@ -78,8 +69,8 @@ class Turn:
 
     async def request_permission(
         self,
-        tool_call: "Mapping[str, Any] | Model",
-        options: "Sequence[Mapping[str, Any] | Model]" = ALLOW_OR_REJECT,
+        tool_call: Mapping[str, Any] | Model,
+        options: Sequence[Mapping[str, Any] | Model] = ALLOW_OR_REJECT,
     ) -> str | None:
         """Ask the user, and wait. Returns the chosen `optionId`, or None if the turn was cancelled.
 
@@ -91,88 +82,10 @@ class Turn:
             "method": "session/request_permission",
             "params": params,
         }
-        reply = await self._ask({"jsonrpc": "2.0", **request}, titled=True)
+        reply = await self._writer.ask({"jsonrpc": "2.0", **request}, titled=True)
         self.answered_by = subject_of(member(reply, "result"))
         outcome = member(reply, "result", "outcome")
         return member(outcome, "optionId") if member(outcome, "outcome") == "selected" else None
-
-    def _check(self, frame: "Message") -> MarkedFrame | None:
-        if self._over or not self._outbox.running:
-            self._outbox.raise_trouble()
-            raise RelayError("turn_ended", "this turn has ended")
-        return self._publisher._check(self.session_id, frame)
-
-    async def _add(self, frame: MarkedFrame | None, message: tuple[str, str] | None = None) -> None:
-        if frame:
-            self._narration.note(frame, message)
-            await self._publisher._add(self._outbox, frame)
-
-    async def _ask(self, request: "Message", *, titled: bool = False) -> dict[str, Any] | None:
-        """Send a request and wait for its response; None if the turn is cancelled first."""
-        key = self._publisher._parse(self.session_id, request).key
-        reply = self._outbox.replies[key] = asyncio.get_running_loop().create_future()
-        cancelled = asyncio.ensure_future(self.cancelled.wait())
-        seconds = self._publisher._settings.permission_timeout
-        try:
-            frame = self._check(request)
-            if frame and titled:  # after the filter, so that the copy holds nothing that it took out
-                frame = self._publisher._parse(self.session_id, self._narration.titled(frame.data))
-            await self._add(frame)
-            either: list[asyncio.Future[Any]] = [reply, cancelled]
-            done, _ = await asyncio.wait(either, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            cancelled.cancel()
-            self._outbox.replies.pop(key, None)
-        if not done:
-            raise Overdue("permission_timeout", f"Nobody answered within {seconds:g} seconds.")
-        return reply.result() if reply.done() else None
-
-    async def _begin(self, prompted: int | None) -> None:
-        outbox = self._outbox
-        if prompted:
-            await outbox.claim(prompted)
-        else:
-            running = frames.running(self.session_id)
-            await self._publisher._add(outbox, self._publisher._parse(self.session_id, running))
-            await outbox.flush()
-        self.id, self.cancelled = outbox.ack.turn or 0, outbox.cancelled
-
-    async def _end(self) -> None:
-        reason = self.stop_reason or ("cancelled" if self.cancelled.is_set() else "end_turn")
-        await self._finish({"result": {"stopReason": reason}})
-
-    async def _fail(self, error: BaseException) -> None:
-        """Readers get a general message and an id. The exception's text may hold secrets."""
-        if self._outbox.refused or not self._outbox.running:
-            self._over = True
-            return
-        outcome: dict[str, Any] = {"result": {"stopReason": "cancelled"}}
-        if isinstance(error, Overdue):
-            outcome = failure(error.reason, str(error))
-        elif isinstance(error, Exception):
-            error_id = secrets.token_hex(6)
-            logger.error(
-                "A turn in session %r failed; error id %s", self.session_id, error_id, exc_info=error
-            )
-            outcome = failure("agent_error", "The agent failed.", errorId=error_id)
-        # The caller has its own exception to deal with. The outbox goes on trying behind it.
-        with contextlib.suppress(RelayError, TimeoutError):
-            async with asyncio.timeout(_LAST_WORD_SECONDS):
-                await self._finish(outcome)
-
-    async def _finish(self, outcome: Mapping[str, Any]) -> None:
-        """End the turn, unless a raw frame has. The filter does not see this frame: a turn always ends."""
-        self._over = True
-        self._outbox.end(outcome)
-        await self._outbox.confirm()
-
-
-class Overdue(TimeoutError):
-    """A limit on time has passed. Left uncaught, it ends the turn with its reason."""
-
-    def __init__(self, reason: str, message: str) -> None:
-        super().__init__(message)
-        self.reason = reason
 
 
 def subject_of(fields: object) -> str | None:

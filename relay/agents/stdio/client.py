@@ -17,17 +17,16 @@ from typing import Any
 
 import msgspec
 
-from relay.agents.publishing.publisher import Publisher
-from relay.agents.publishing.turn import Overdue
+from relay.agents.publishing.sender import Sender
+from relay.agents.publishing.turn_writer import Overdue, TurnWriter
 from relay.agents.stdio import messages
 from relay.agents.stdio.process import AgentProcess, Overlong
-from relay.agents.workers.prompted import PromptedTurn
+from relay.agents.workers.job import Job
 from relay.protocol import frames, jsontext, turns
 from relay.protocol.conversation.history import text_of
 from relay.protocol.errors import RelayError, is_about_frame
 from relay.protocol.jsontext import member
 from relay.protocol.turns import MarkedFrame
-from relay.store.log import conversations
 
 logger = logging.getLogger("relay.worker")
 
@@ -40,7 +39,7 @@ class AgentFailure(Exception):
 
 
 class _Prompting(msgspec.Struct):
-    turn: PromptedTurn
+    turn: TurnWriter
     key: str
     """The JSON id of the prompt."""
     prefaced: bool
@@ -51,10 +50,10 @@ class _Prompting(msgspec.Struct):
 
 
 class HostedAgent:
-    def __init__(self, process: AgentProcess, publisher: Publisher, session: str) -> None:
+    def __init__(self, process: AgentProcess, sender: Sender, session: str) -> None:
         self.id = ""
         """The agent's own id for the session."""
-        self._process, self._publisher, self._session = process, publisher, session
+        self._process, self._sender, self._session = process, sender, session
         self._v2 = self._loads = self._muted = False
         self._numbers = itertools.count()
         self._calls: dict[str, asyncio.Future[dict[str, Any]]] = {}
@@ -92,13 +91,13 @@ class HostedAgent:
         finally:
             self._replayed = None
 
-    async def prompt(self, turn: PromptedTurn, preface: list[dict[str, str]]) -> None:
+    async def prompt(self, job: Job, preface: list[dict[str, str]]) -> None:
         """Returns when the agent has ended the turn."""
-        key, loop = turn._outbox.ack.prompt_id, asyncio.get_running_loop()
-        prompting = self._prompting = _Prompting(turn, key, bool(preface), loop.create_future())
-        params = {**turn._params, "sessionId": self.id, "prompt": [*preface, *turn.prompt]}
+        key, loop = job.turn.outbox.ack.prompt_id, asyncio.get_running_loop()
+        prompting = self._prompting = _Prompting(job.turn, key, bool(preface), loop.create_future())
+        params = {**job.params, "sessionId": self.id, "prompt": [*preface, *job.prompt]}
         self._process.write({"id": jsontext.loads(key), "method": "session/prompt", "params": params})
-        self._beside(prompting, self._pass_on_cancel(prompting))
+        self._beside(prompting, self._pass_on_cancel(job, prompting))
         try:
             await self._answer(prompting.done)
         finally:
@@ -211,7 +210,7 @@ class HostedAgent:
     async def _ask(self, prompting: _Prompting, request: bytes, method: str, request_id: object) -> None:
         answer: dict[str, Any] = {"result": messages.CANCELLED_RESULTS[method]}
         try:
-            if reply := await prompting.turn._ask(request):
+            if reply := await prompting.turn.ask(request):
                 answer = {"result": reply.get("result")}
             else:
                 await prompting.told_of_cancel.wait()
@@ -223,16 +222,16 @@ class HostedAgent:
         finally:
             self._process.write({"id": request_id, **answer})
 
-    async def _pass_on_cancel(self, prompting: _Prompting) -> None:
+    async def _pass_on_cancel(self, job: Job, prompting: _Prompting) -> None:
         turn, params = prompting.turn, None
         await turn.cancelled.wait()
         with contextlib.suppress(RelayError):
-            params = await conversations.cancel_of(turn._store, turn.session_id, turn.id)
+            params = await job.pager.cancel_of(turn.id)
         self._process.write({"method": "session/cancel", "params": {**(params or {}), "sessionId": self.id}})
         prompting.told_of_cancel.set()
 
-    def _beside(self, prompting: _Prompting, job: Coroutine[Any, Any, None]) -> None:
-        prompting.tasks.append(asyncio.create_task(job))
+    def _beside(self, prompting: _Prompting, work: Coroutine[Any, Any, None]) -> None:
+        prompting.tasks.append(asyncio.create_task(work))
 
     async def _end(self, prompting: _Prompting, ending: bytes | None) -> None:
         """Without an ending of the agent's, the turn gets the usual one."""
@@ -255,14 +254,14 @@ class HostedAgent:
                 logger.debug("Left out a frame: %s", error, extra={"facts": {"session": self._session}})
 
     async def _record_between_turns(self, frame: bytes) -> None:
-        if self._muted or self._publisher._closed:
+        if self._muted or self._sender.closed:
             return
-        outbox = self._publisher._outbox(self._session)
+        outbox = self._sender.outbox(self._session)
         try:
-            await self._publisher.send(self._session, frame)
+            await self._sender.send(self._session, frame)
             await outbox.flush()
         finally:  # a refusal of this frame must not fall on the next turn
-            self._publisher._forget_if_refused(outbox)
+            self._sender.forget_if_refused(outbox)
 
     async def _note_omission(self) -> None:
         title = "A message from the agent was too large or too deep to keep."

@@ -1,4 +1,4 @@
-"""`relay worker`: a `Worker` whose turns are run by a stdio agent, with one process for each session."""
+"""`relay worker`: answers each job with a stdio agent, with one process for each session."""
 
 import asyncio
 import contextlib
@@ -16,13 +16,12 @@ from typing import Any
 from relay.agents.stdio import messages
 from relay.agents.stdio.client import AgentFailure, HostedAgent
 from relay.agents.stdio.process import AgentProcess
-from relay.agents.workers.prompted import HISTORY_CHARS, HISTORY_TURNS, PromptedTurn
-from relay.agents.workers.worker import Worker
+from relay.agents.workers.dispatcher import Dispatcher
+from relay.agents.workers.job import HISTORY_CHARS, HISTORY_TURNS, Job
 from relay.protocol.errors import RelayError
 from relay.protocol.frames import failure
 from relay.settings import Settings, data_folder, read_file
-from relay.store.log import conversations
-from relay.store.log.conversations import Context
+from relay.store.log.context import Context, context_of, keep_context
 
 logger = logging.getLogger("relay.worker")
 
@@ -52,31 +51,29 @@ class Host:
         except OSError as error:
             raise ValueError(f"--work-dir: cannot make {self._root}: {error.strerror}") from None
         self._settings = dataclasses.replace(settings, max_turns=min(settings.max_turns, settings.max_agents))
-        chosen = dataclasses.asdict(self._settings)
-        del chosen["url"]
-        self._worker = Worker(agent, **chosen)
+        self._dispatcher = Dispatcher(agent, self._settings)
         self._seats: dict[str, _Seat] = {}
         self._room = asyncio.Semaphore(settings.max_agents)
-        metrics = self._worker._metrics
+        metrics = self._dispatcher.metrics
         metrics.gauge("agents", "Agent processes that are running.").set_function(lambda: len(self._seats))
         self._crashes = metrics.counter("agent_crashes", "Turns whose agent exited or could not start.")
 
     async def run(self) -> None:
         """Until a signal to stop, and the drain after it."""
         try:
-            await self._worker._serve_until_signal(self._answer)
+            await self._dispatcher.serve_until_signal(self._answer)
         finally:
             await asyncio.gather(*map(self._vacate, list(self._seats)))
 
-    async def _answer(self, turn: PromptedTurn) -> None:
-        session = turn.session_id
+    async def _answer(self, job: Job) -> None:
+        session = job.turn.session
         if seat := self._seats.get(session):
             seat.idle_since = None
             if seat.idling:
                 seat.idling.cancel()
         try:
-            preparing = asyncio.create_task(self._prepare(turn))
-            cancelled = asyncio.create_task(turn.cancelled.wait())
+            preparing = asyncio.create_task(self._prepare(job))
+            cancelled = asyncio.create_task(job.turn.cancelled.wait())
             try:
                 await asyncio.wait([preparing, cancelled], return_when=asyncio.FIRST_COMPLETED)
             finally:
@@ -86,7 +83,7 @@ class Host:
             if preparing.cancelled():
                 return await self._vacate(session)
             seat, preface = preparing.result()
-            await seat.agent.prompt(turn, preface)
+            await seat.agent.prompt(job, preface)
         except BaseException as error:
             # Whatever the agent is in the middle of, nobody is listening any more.
             await self._vacate(session)
@@ -94,46 +91,47 @@ class Host:
                 raise
             self._crashes.inc()
             logger.error("The agent failed: %s", error, extra={"facts": {"session": session}})
-            await turn._finish(failure("agent_error", "The agent stopped before the turn ended."))
+            await job.turn.finish(failure("agent_error", "The agent stopped before the turn ended."))
         else:
             seat.idle_since = time.monotonic()
             seat.idling = asyncio.get_running_loop().call_later(self._settings.idle_timeout, seat.leave.set)
 
-    async def _prepare(self, turn: PromptedTurn) -> tuple[_Seat, list[dict[str, str]]]:
+    async def _prepare(self, job: Job) -> tuple[_Seat, list[dict[str, str]]]:
         """An agent that is ready for the prompt, and what it must be told first."""
-        session, context = turn.session_id, await turn._patiently(conversations.context_of)
+        session = job.turn.session
+        context = await job.retry(context_of, job.store, session)
         seat, preface = self._seats.get(session), []
         # If the context is another, the session has been with another worker meanwhile.
         if seat is None or seat.leave.is_set() or seat.context != context:
             try:
                 async with asyncio.timeout(_START_SECONDS):
                     seat = await self._start(session)
-                    loaded = context is not None and await self._load(seat, turn, context)
+                    loaded = context is not None and await self._load(seat, job, context)
                     if not loaded:
                         seat = await self._start(session) if seat.agent.reading.done() else seat
                         await seat.agent.new(self._folder(session), self._servers)
             except TimeoutError:
                 raise AgentFailure(f"it took over {_START_SECONDS:g} s to start") from None
             if not loaded:
-                context, preface = None, await self._recount(turn)
-        given = [*(context.turns if context else []), turn.id][-_PROMPTS_TO_RECOGNISE:]
+                context, preface = None, await self._recount(job)
+        given = [*(context.turns if context else []), job.turn.id][-_PROMPTS_TO_RECOGNISE:]
         seat.context = Context(seat.agent.id, given)
-        await turn._patiently(conversations.keep_context, seat.context)
+        await job.retry(keep_context, job.store, session, seat.context)
         return seat, preface
 
-    async def _load(self, seat: _Seat, turn: PromptedTurn, context: Context) -> bool:
-        session = turn.session_id
+    async def _load(self, seat: _Seat, job: Job, context: Context) -> bool:
+        session = job.turn.session
         replayed = await seat.agent.load(context.agent_session, self._folder(session), self._servers)
         with contextlib.suppress(RelayError):  # those turns may be trimmed
-            prompts = [await turn._patiently(conversations.prompt_of, each) for each in context.turns]
+            prompts = [await job.retry(job.pager.prompt_of, each) for each in context.turns]
             return messages.replay_holds(replayed, [params.get("prompt") for params in prompts])
         return False
 
-    async def _recount(self, turn: PromptedTurn) -> list[dict[str, str]]:
-        if not (earlier := await turn._recall(HISTORY_TURNS, HISTORY_CHARS, tools=True)):
+    async def _recount(self, job: Job) -> list[dict[str, str]]:
+        if not (earlier := await job.history(HISTORY_TURNS, HISTORY_CHARS, tools=True)):
             return []
         title = "The agent was started afresh, and was given the earlier conversation from the log."
-        await turn.update(messages.notice(title, "context_from_log"))
+        await job.turn.update(messages.notice(title, "context_from_log"))
         return [messages.preface(earlier)]
 
     async def _start(self, session: str) -> _Seat:
@@ -151,7 +149,7 @@ class Host:
             if isinstance(error, OSError):
                 raise AgentFailure(f"it cannot be started: {error}") from None
             raise
-        seat = self._seats[session] = _Seat(process, HostedAgent(process, self._worker._publisher, session))
+        seat = self._seats[session] = _Seat(process, HostedAgent(process, self._dispatcher.sender, session))
         seat.keeping = asyncio.create_task(self._keep(session, seat))
         await seat.agent.initialize(self._settings.acp_version)
         return seat

@@ -1,14 +1,16 @@
 """Records on their way from a tap to the log. Adding never waits: past the limit, a hole stands in."""
 
 import asyncio
+import contextlib
 import logging
+import math
 from collections import deque
 
-from relay.agents.publishing.publisher import Publisher
+from relay.agents.publishing.sender import Sender
+from relay.agents.publishing.waiting import retry
 from relay.agents.tap.recording import Record
-from relay.protocol import frames, turns
-from relay.protocol.errors import RelayError, is_about_frame, is_passing
-from relay.protocol.frames import failure
+from relay.protocol import turns
+from relay.protocol.errors import RelayError, is_about_frame
 from relay.protocol.turns import MarkedFrame
 
 logger = logging.getLogger("relay.tap")
@@ -17,8 +19,8 @@ _SMALL_BYTES = 4096
 
 
 class Backlog:
-    def __init__(self, publisher: Publisher, limit: int) -> None:
-        self._publisher = publisher
+    def __init__(self, sender: Sender, limit: int) -> None:
+        self._sender = sender
         self._limit = limit
         self._records: deque[Record] = deque()
         self._bytes = 0
@@ -64,21 +66,21 @@ class Backlog:
                 await self._store(record)
             self._bytes -= len(self._records.popleft().frame.data)
         try:
-            await self._publisher.close()
+            await self._sender.close()
         except RelayError as error:
             logger.warning("%s", error)
 
     async def _is_new_history(self, record: Record) -> bool:
         """A replay is recorded only into an empty log. An empty append tells, and needs no read scope."""
-        while record.replay not in self._new_history:
-            try:
-                await self._publisher._outbox(record.session).flush()
-                ack = await self._publisher._target.append(record.session, [])
-                self._new_history[record.replay] = ack.offset == 0
-            except RelayError as error:
-                if not is_passing(error):
-                    return self._new_history.setdefault(record.replay, False)
-                await asyncio.sleep(0.5)
+
+        async def is_empty() -> bool:
+            await self._sender.outbox(record.session).flush()
+            return (await self._sender.target.append(record.session, [])).offset == 0
+
+        if record.replay not in self._new_history:
+            self._new_history[record.replay] = False
+            with contextlib.suppress(RelayError):
+                self._new_history[record.replay] = await retry(is_empty, math.inf)
         return self._new_history[record.replay]
 
     async def _store(self, record: Record) -> None:
@@ -88,9 +90,9 @@ class Backlog:
         try:
             if session in self._refused:
                 self._refused.remove(session)
-                await self._publisher._outbox(session).mark_hole()
+                await self._sender.outbox(session).leave_out(turns.OTHER)
             if frame.mark == turns.HOLE:
-                await self._lose(session, frame.key.encode())
+                await self._sender.outbox(session).leave_out(frame.key.encode())
             else:
                 await self._send(session, frame)
         except RelayError as error:
@@ -101,17 +103,9 @@ class Backlog:
 
     async def _send(self, session: str, frame: MarkedFrame) -> None:
         try:
-            await self._publisher.send(session, frame.data)
+            await self._sender.send(session, frame.data)
         except RelayError as error:
             if not is_about_frame(error):
                 raise
             logger.warning("A frame of session %r is marked as a gap: %s", session, error)
-            await self._lose(session, frame.mark)
-
-    async def _lose(self, session: str, mark: turns.Mark) -> None:
-        outbox = self._publisher._outbox(session)
-        if mark in turns.STARTS:
-            await self._publisher.send(session, frames.running(session))
-        await outbox.mark_hole()
-        if mark == turns.END:
-            outbox.end(failure("agent_error", "The turn's ending could not be stored."))
+            await self._sender.outbox(session).leave_out(frame.mark)

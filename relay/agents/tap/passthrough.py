@@ -8,25 +8,23 @@ import contextlib
 import logging
 import os
 import select
-import signal
 import subprocess
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from relay.agents.publishing.publisher import Publisher
+from relay.agents.publishing.sender import Sender
 from relay.agents.tap.backlog import Backlog
 from relay.agents.tap.recording import Record, Recorder, session_name
+from relay.agents.tap.signals import Signals
 from relay.protocol import batches, frames
 from relay.protocol.errors import RelayError
 from relay.protocol.turns import MarkedFrame
 
 logger = logging.getLogger("relay.tap")
 
-_PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _READ_LATER = 0.005  # parsing takes the GIL, so it waits until the answer to a message has had time to pass
 _LAST_FRAMES_SECONDS = 3.0
-_WITNESS_SECONDS = 1.0
 
 
 class _Direction:
@@ -55,55 +53,10 @@ class _Direction:
         return found
 
 
-class _Signals:
-    """Passes on to the agent the signals that it does not get by itself.
-
-    A terminal signals the whole process group, and the agent must stay in ours to keep its terminal. No
-    portable call tells whom a signal was sent to, so an idle `cat` stands in the group as a witness:
-    it dies of a signal to the group, and not of one to the tap alone.
-    """
-
-    def __init__(self, agent: subprocess.Popen[bytes]) -> None:
-        self._agent, self._loop = agent, asyncio.get_running_loop()
-        self._witness: subprocess.Popen[bytes] | None = None
-        self._witnessed: dict[int, float] = {}
-        for number in _PASSED_ON:
-            self._loop.add_signal_handler(number, self._pass_on, number)
-        self._start_witness()  # after the handlers, so that it inherits no ignored signal
-
-    def _pass_on(self, number: int) -> None:
-        # An older death is no evidence: somebody may have killed the witness alone.
-        lately = self._loop.time() - _WITNESS_SECONDS
-        if self._witnessed.get(number, lately) <= lately:
-            self._hear_witness()
-        to_group = self._witnessed.pop(number, lately) > lately
-        with contextlib.suppress(ProcessLookupError):
-            if not (to_group and os.getpgid(self._agent.pid) == os.getpgrp()):
-                self._agent.send_signal(number)
-
-    def _start_witness(self) -> None:
-        """It exits when its input closes, so also when the tap does."""
-        command, pipe = ["/bin/sh", "-c", "ulimit -c 0; exec cat"], subprocess.PIPE
-        with contextlib.suppress(OSError):
-            self._witness = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, env={})
-            assert self._witness.stdout
-            self._loop.add_reader(self._witness.stdout, self._hear_witness)
-
-    def _hear_witness(self) -> None:
-        """End it, note whether a signal did so first, and start the next."""
-        witness, self._witness = self._witness, None
-        if witness and witness.stdout:
-            self._loop.remove_reader(witness.stdout)
-            witness.communicate()
-            self._witnessed[-witness.returncode] = self._loop.time()
-            if witness.returncode <= 0:  # otherwise there is no `cat`
-                self._start_witness()
-
-
 class Tap:
-    def __init__(self, publisher: Publisher, session_prefix: str, buffer_bytes: int) -> None:
+    def __init__(self, sender: Sender, session_prefix: str) -> None:
         self._prefix = session_prefix
-        self._backlog = Backlog(publisher, buffer_bytes)
+        self._backlog = Backlog(sender, sender.settings.publish_buffer_bytes)
         self._seen: deque[tuple[_Direction, bytes]] = deque()
         self._reading_soon = False
         self._loop = asyncio.get_running_loop()
@@ -116,7 +69,7 @@ class Tap:
         agent = subprocess.Popen(command, stdin=agent_in, stdout=agent_out, env=env)
         os.close(agent_in)
         os.close(agent_out)
-        _Signals(agent)
+        Signals(agent)
         recorder = Recorder()
         storing = asyncio.create_task(self._backlog.run())
         self._pump(0, to_agent, _Direction(recorder.from_client, recorder.noise_from_client), gone)

@@ -77,8 +77,7 @@ class Recorder:
             if prompted == session:
                 self._prompts[key] = (session, False)
                 self._running.add(session)
-                running = jsontext.dumps(frames.running(session))
-                return [Record(session, frames.parse(running, frames.NO_LIMITS))]
+                return [Record(session, frames.own(frames.running(session)))]
         return []
 
     def _from_agent(self, frame: MarkedFrame) -> Record | None:

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from relay.protocol.errors import RelayError
 from relay.server.routes.calls import Call
 
-_WEB = Path(__file__).with_name("web")
+_WEB = Path(__file__).parents[1] / "web"
 _TYPES = {
     ".css": "text/css",
     ".html": "text/html",

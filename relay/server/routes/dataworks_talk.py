@@ -32,7 +32,7 @@ async def prompt(call: Call) -> ASGIApp:
     content, meta = params.prompt(request.params), params.prompt_meta(request.params)
     talk.require_stream(call)
     # A retry may have a new `Id`, so only the prompt has to match.
-    ack = await talk.prompt(call, content, parameters.once(call, b"prompt", bytes(content)), meta)
+    ack = await talk.prompt(call, content, parameters.idempotency_key(call, b"prompt", bytes(content)), meta)
     return dataworks.stream(call, Reading(0, "turn", only=OneTurn(ack.turn or 0, ack.after)))
 
 

@@ -10,7 +10,7 @@ import msgspec
 from relay.protocol.errors import RelayError
 from relay.protocol.offsets import Position, parse_cursor
 from relay.server.routes.calls import Call
-from relay.store.log.append.writes import Once
+from relay.store.log.append.writes import IdempotencyKey
 
 _Text = TypeVar("_Text", bound=str)
 
@@ -68,10 +68,10 @@ def time_ms(call: Call, name: str) -> int | None:
     return round(moment.timestamp() * 1000)
 
 
-def once(call: Call, purpose: bytes, request: bytes) -> Once | None:
+def idempotency_key(call: Call, purpose: bytes, request: bytes) -> IdempotencyKey | None:
     """The Idempotency-Key, if there is one. It counts for one session and one route."""
     if (key := call.headers.get(b"idempotency-key")) is None:
         return None
     if not 0 < len(key) <= _MAX_KEY_BYTES:
         raise RelayError("bad_request", f"Idempotency-Key must have 1 to {_MAX_KEY_BYTES} bytes")
-    return Once(purpose + b" " + key, request)
+    return IdempotencyKey(purpose + b" " + key, request)

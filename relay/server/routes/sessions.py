@@ -28,9 +28,11 @@ async def append(call: Call) -> Response:
         frames = await asyncio.to_thread(batches.parse_body, *arguments)
     else:
         frames = batches.parse_body(*arguments)
-    once = parameters.once(call, b"frames", body)
+    idempotency = parameters.idempotency_key(call, b"frames", body)
     try:
-        ack = await replica.store.writes.append(call.session, frames, turn=turn, writer=writer, once=once)
+        ack = await replica.store.writes.append(
+            call.session, frames, turn=turn, writer=writer, idempotency=idempotency
+        )
     except RelayError as error:
         if status(error) >= 500:
             replica.metrics.append_failures.inc()

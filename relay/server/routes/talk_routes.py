@@ -30,7 +30,9 @@ async def prompt(call: Call) -> ASGIApp:
     resumed = parameters.last_event_id(call)
     if streams := b"text/event-stream" in call.headers.get(b"accept", b""):
         talk.require_stream(call)
-    ack = await talk.prompt(call, body.get("prompt"), parameters.once(call, b"prompt", await call.body()))
+    ack = await talk.prompt(
+        call, body.get("prompt"), parameters.idempotency_key(call, b"prompt", await call.body())
+    )
     if not streams:
         return json_response({"turn": ack.turn, "offset": ack.offset}, 202)
     # SSE libraries resume by repeating the request.

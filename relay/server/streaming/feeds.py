@@ -19,7 +19,6 @@ from relay.protocol.offsets import Position
 from relay.server.metrics import Metrics
 from relay.store import Store
 from relay.store.log.live import parse_message
-from relay.store.log.pages.pager import Pager
 
 POLL_SECONDS = 0.05
 _SWEEP_SECONDS = 5.0
@@ -45,7 +44,7 @@ class Feed:
         self.readers: set[Subscriber] = set()
         self.position: Position | None = None
         self._feeds = feeds
-        self._pager = Pager(feeds.store.log, session)
+        self._pager = feeds.store.pager(session)
         self._reading: asyncio.Task[None] | None = None
         self._again = False
         self._timer: asyncio.TimerHandle | None = None

@@ -20,7 +20,6 @@ from relay.protocol.errors import RelayError, is_passing
 from relay.protocol.reading import End, Event, Frames, Gap, Live, Reading, Reset, Retry
 from relay.server.streaming.outlet import SLICE_BYTES, Outlet
 from relay.store.log.pages.budget import Share
-from relay.store.log.pages.pager import Pager
 
 if TYPE_CHECKING:
     from relay.server.routes.calls import Call
@@ -90,7 +89,7 @@ class Reader:
         self._resumed = resumed
         self._last = last
         self._gzip = gzip
-        self._pager = Pager(call.replica.store.log, call.session)
+        self._pager = call.replica.store.pager(call.session)
         self._queue: list[Batch] = []
         self._queued_bytes = 0
         self._stop: End | Retry | None = None
@@ -235,9 +234,7 @@ class Reader:
         return events
 
     async def _find_start(self, last: int) -> None:
-        log, reading = self._replica.store.log, self._reading
-        await log.look(self._session, None, whole=False)  # it must exist first, or no turn would be found
-        reading.position, _ = await log.last_turns(self._session, last, reading.before)
+        self._reading.position = await self._pager.last_turns(last, self._reading.before)
         self._last = None
 
     def _cannot_read(self, error: RelayError) -> list[Event] | None:

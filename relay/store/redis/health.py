@@ -1,9 +1,9 @@
-"""What Redis says of itself, and of the room that a session takes."""
+"""What Redis says of itself."""
 
 import msgspec
 
 from relay.protocol.errors import RelayError
-from relay.store import Store
+from relay.store.redis.connections import Connections
 from relay.store.redis.link import too_old
 
 
@@ -16,8 +16,8 @@ class Health(msgspec.Struct):
     persists: bool
 
 
-async def health(store: Store) -> Health:
-    replies = await store.connections.ask_all(("INFO",))
+async def health(connections: Connections) -> Health:
+    replies = await connections.ask_all(("INFO",))
     # A Redis user that may not run INFO can still do all else.
     texts = [reply.decode(errors="replace") if isinstance(reply, bytes) else "" for reply in replies]
     nodes = [dict(line.split(":", 1) for line in text.splitlines() if ":" in line) for text in texts]
@@ -31,23 +31,3 @@ async def health(store: Store) -> Health:
         evicts=any(node.get("maxmemory_policy", "noeviction") != "noeviction" for node in nodes),
         persists=all(node.get(status, "ok") == "ok" for node in nodes for status in statuses),
     )
-
-
-class Footprint(msgspec.Struct):
-    entries: int
-    bytes: int
-    holder: str
-    """The name of the writer that holds the lease, if one does."""
-
-
-async def footprint(store: Store, session: str) -> Footprint:
-    keys = store.keys.session(session)
-    entries, log, state, (holder, name) = await store.connections.call(
-        "read",
-        keys.slot,
-        ("XLEN", keys.log),
-        ("MEMORY", "USAGE", keys.log, "SAMPLES", 0),
-        ("MEMORY", "USAGE", keys.state),
-        ("HMGET", keys.state, "holder", "name"),
-    )
-    return Footprint(entries, (log or 0) + (state or 0), (name or holder).decode() if holder else "")

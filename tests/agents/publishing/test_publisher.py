@@ -118,7 +118,7 @@ async def test_closing_ends_a_turn_that_was_only_just_sent_with_its_own_id(url, 
 async def test_closing_while_a_prompt_is_being_claimed_ends_it_with_its_id(redis, relay, session):
     turn = append(relay, session, prompt("go", id="p"))["turn"]
     async with Publisher(redis.url) as publisher:
-        claiming = asyncio.create_task(publisher._outbox(session).claim(turn))
+        claiming = asyncio.create_task(publisher._sender.outbox(session).claim(turn))
         await asyncio.sleep(0)
     claiming.cancel()
     await asyncio.gather(claiming, return_exceptions=True)

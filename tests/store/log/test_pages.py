@@ -7,7 +7,6 @@ import pytest
 
 from relay import Publisher, Settings
 from relay.store import Store
-from relay.store.log.pages.pager import Pager
 from relay.store.sizes import PAGE_BYTES, SHARED_BYTES
 from tests.harness.proxy import Proxy
 from tests.harness.streams import append, chunk, lines, names_of, read, texts_of
@@ -34,7 +33,7 @@ async def test_a_page_is_bounded_whatever_the_frames_before_it(redis, relay, ses
             redis.client.hset(state, mapping={"large": "", "unsized": tail})
         sent += [frame.replace(b": ", b":").replace(b", ", b",") for frame in frames]
     store = Store(Settings(redis=redis.url))
-    pager, cursor, got, pages = Pager(store.log, session), 0, [], 0
+    pager, cursor, got, pages = store.pager(session), 0, [], 0
     while len(got) < len(sent):
         entries, pages = (await pager.read(cursor)).entries, pages + 1
         sizes = [len(entry.frame) for entry in entries]

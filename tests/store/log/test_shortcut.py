@@ -61,7 +61,7 @@ async def play(redis, session, seed):
 async def test_shortcut_stores_and_answers_as_the_full_script_does(redis, session, seed, monkeypatch):
     with_shortcut = await play(redis, session, seed)
     source = scripts.SOURCES[writes._APPEND].replace(
-        "local shortcut = not once_key", "local shortcut = false"
+        "local shortcut = not idempotency_key", "local shortcut = false"
     )
     sha = hashlib.sha1(source.encode()).hexdigest()
     assert sha != writes._APPEND

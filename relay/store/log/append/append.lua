@@ -3,16 +3,16 @@
 -- KEYS: log, state and, with an Idempotency-Key, its record.
 -- ARGV: the request (see writes.py), one mark for each frame, then the frames.
 
-local log, state_key, once_key = KEYS[1], KEYS[2], KEYS[3]
+local log, state_key, idempotency_key = KEYS[1], KEYS[2], KEYS[3]
 local request, marks = cmsgpack.unpack(ARGV[1]), ARGV[2]
 
-local shortcut = not once_key and require('log.append.shortcut')(log, state_key, request, marks, ARGV, 3)
+local shortcut = not idempotency_key and require('log.append.shortcut')(log, state_key, request, marks, ARGV, 3)
 if shortcut then return shortcut end
 
 local FORMAT, MARK = require('constants').FORMAT, require('constants').MARK
 local admit, clock, rights, turns = require('log.append.admit'), require('redis.clock'), require('redis.rights'), require('log.turns')
 
-local ONCE_MS = 3600000
+local IDEMPOTENCY_MS = 3600000
 
 local function refusal(code, detail)
   return cmsgpack.pack({refused = code, detail = detail})
@@ -46,7 +46,7 @@ local function replay(record)
   local first = cmsgpack.unpack(string.sub(record, #request.digest + 1))
   first.replayed = true
   -- A write, so that a WAIT after this covers the first attempt too.
-  return rights.run_all({{'SET', once_key, record, 'KEEPTTL'}}) or cmsgpack.pack(first)
+  return rights.run_all({{'SET', idempotency_key, record, 'KEEPTTL'}}) or cmsgpack.pack(first)
 end
 
 local function commit(change, answer)
@@ -61,8 +61,8 @@ local function commit(change, answer)
     answer.turn, answer.prompt, answer.cancelled = turns.current(state), state:get('prompt'), state:get('cancel') ~= nil
   end
   local packed = cmsgpack.pack(answer)
-  if once_key and not answer.refused then
-    commands[#commands + 1] = {'SET', once_key, request.digest .. packed, 'PX', ONCE_MS}
+  if idempotency_key and not answer.refused then
+    commands[#commands + 1] = {'SET', idempotency_key, request.digest .. packed, 'PX', IDEMPOTENCY_MS}
   end
   return rights.run_all(commands) or packed
 end
@@ -100,7 +100,7 @@ if state:get('deleted') then return refusal('deleted') end
 if request.op == 'leave' then return leave(state) end
 if request.op == 'delete' then return delete(require('log.append.change').begin(log, state, request)) end
 
-local record = once_key and redis.call('GET', once_key)
+local record = idempotency_key and redis.call('GET', idempotency_key)
 if record then return replay(record) end
 
 local answer = {}

@@ -50,7 +50,7 @@ def refusal(code: str, session: str, detail: str = "") -> RelayError:
     return RelayError({"fenced": "turn_ended", "too_many_pending": "too_large"}.get(code, code), message)
 
 
-class Once(msgspec.Struct):
+class IdempotencyKey(msgspec.Struct):
     """An Idempotency-Key, and the request that it came with."""
 
     key: bytes
@@ -132,7 +132,7 @@ class Writes:
         *,
         turn: int | None = None,
         writer: Writer | None = None,
-        once: Once | None = None,
+        idempotency: IdempotencyKey | None = None,
     ) -> Ack:
         """Store all the frames or none, making the session if need be. With `turn`, only while that runs."""
         if writer and writer.leaving:
@@ -145,18 +145,23 @@ class Writes:
                 request.hold, request.lease_ms = True, milliseconds(writer.lease)
             if writer.lease or any(frame.mark in turns.STARTS for frame in frames):
                 request.steady_ms = _FOR_EVER_MS  # the next to take the lease need not wait for a replica
-        return await self._run(session, request, frames, once)
+        return await self._run(session, request, frames, idempotency)
 
     async def create(self, session: str, agent: str | None) -> Ack:
         return await self._run(session, self._request(create="only", agent=agent))
 
     async def prompt(
-        self, session: str, frame: MarkedFrame, once: Once | None, *, only_replay: bool = False
+        self,
+        session: str,
+        frame: MarkedFrame,
+        idempotency: IdempotencyKey | None,
+        *,
+        only_replay: bool = False,
     ) -> Ack:
         """Start a turn that waits for a worker. `only_replay` answers a repeat and refuses all else."""
         exclusive = "replay" if only_replay else "if_idle"
         request = self._request(exclusive=exclusive, queue_ms=milliseconds(self._settings.queue_timeout))
-        return await self._run(session, request, [frame], once)
+        return await self._run(session, request, [frame], idempotency)
 
     async def cancel(self, session: str, frame: MarkedFrame, turn: int = ANY_TURN) -> Ack:
         return await self._run(session, self._request(turn=turn), [frame])
@@ -181,17 +186,21 @@ class Writes:
         return msgspec.structs.replace(self._usual, **fields)
 
     async def _run(
-        self, session: str, request: _Request, frames: Sequence[MarkedFrame] = (), once: Once | None = None
+        self,
+        session: str,
+        request: _Request,
+        frames: Sequence[MarkedFrame] = (),
+        idempotency: IdempotencyKey | None = None,
     ) -> Ack:
         await self._retention.refresh()
         request.retention_ms = self._retention.ms
         try:
-            answer = await self._call(_APPEND, session, request, frames, once)
+            answer = await self._call(_APPEND, session, request, frames, idempotency)
         except RelayError as error:
             if error.code != "redis_full" or not _may_wind_down(frames):
                 raise
             request.full = True
-            answer = await self._call(_APPEND_WHEN_FULL, session, request, frames, once)
+            answer = await self._call(_APPEND_WHEN_FULL, session, request, frames, idempotency)
         if answer.updated and not answer.replayed:
             self._index.touch(session, answer.updated, answer.endings, answer.retention_ms)
             if answer.created:
@@ -213,13 +222,18 @@ class Writes:
         )
 
     async def _call(
-        self, script: str, session: str, request: _Request, frames: Sequence[MarkedFrame], once: Once | None
+        self,
+        script: str,
+        session: str,
+        request: _Request,
+        frames: Sequence[MarkedFrame],
+        idempotency: IdempotencyKey | None,
     ) -> _Answer:
         keys = self._keys.session(session)
         names = [keys.log, keys.state]
-        if once:
-            names.append(self._keys.of(session, "once:" + hashlib.sha256(once.key).hexdigest()[:32]))
-            request.digest = hashlib.sha256(once.request).hexdigest()[:32]
+        if idempotency:
+            names.append(self._keys.of(session, "once:" + hashlib.sha256(idempotency.key).hexdigest()[:32]))
+            request.digest = hashlib.sha256(idempotency.request).hexdigest()[:32]
         request.channel = keys.live.decode()
         request.keys = {number: frame.key for number, frame in enumerate(frames, 1) if frame.key} or None
         request.ids = {number: frame.id for number, frame in enumerate(frames, 1) if frame.id} or None

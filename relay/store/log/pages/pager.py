@@ -1,15 +1,22 @@
-"""Reads one session forwards, in pages of bounded size."""
+"""The one reader of entries. Streams, history and workers come here, and cannot tell where they are kept."""
 
-from relay.protocol import turns
+from collections.abc import AsyncIterator
+from typing import Any
+
+from relay.protocol import jsontext, turns
 from relay.protocol.entries import Batch, Entry, Extent, Page, Session
-from relay.protocol.offsets import Position, from_entry_id, from_entry_ids, unspell
+from relay.protocol.offsets import Position, from_entry_id, from_entry_ids, to_entry_id, unspell
 from relay.protocol.turns import Ledger
-from relay.store.log.pages.snapshots import Log, RawEntry, Snapshot, is_scripted
+from relay.store.log.append.writes import refusal
+from relay.store.log.pages.backwards import RawEntry, is_scripted
+from relay.store.log.pages.snapshots import Log, Snapshot
 from relay.store.sizes import PAGE_BYTES, SMALL_PAGE_BYTES
 
 
 class Pager:
-    """Each read learns where the next page ends, which a plain XRANGE can then fetch. Where that is not
+    """Reads one session, in pages of bounded size.
+
+    Each read learns where the next page ends, which a plain XRANGE can then fetch. Where that is not
     known, a script walks the entries and counts their bytes.
     """
 
@@ -38,6 +45,62 @@ class Pager:
             page = Page(after, session, Extent(found.first, 0, True), [])
         self._next = (page.entries[-1].position if page.entries else after, found.next_through)
         return page
+
+    async def last_turns(self, count: int, before: Position | None) -> Position:
+        """The cursor before the last `count` turns that start before `before`.
+
+        Every entry names the last turn to start, so this takes one read for each turn.
+        """
+        await self._log.look(self._session, None, whole=False)  # raises if there is no such session
+        for _ in range(count):
+            if not ((last := await self._last_before(before)) and last.turn):
+                return 0
+            before = abs(last.turn)
+        if last := await self._last_before(before):
+            return last.position
+        first = await self._last_before((before or 0) + 1)  # unless it has been trimmed too
+        return first.prev if first else 0
+
+    async def turns_before(self, turn: int, count: int) -> AsyncIterator[list[Entry]]:
+        """The pages of the last `count` turns before this one."""
+        cursor = await self.last_turns(count, turn)
+        while True:
+            page = await self.read(cursor)
+            yield [entry for entry in page.entries if entry.position < turn]
+            cursor = page.entries[-1].position if page.entries else max(cursor, page.extent.removed)
+            if cursor >= min(turn, page.session.tail):
+                return
+
+    async def prompt_of(self, turn: int) -> dict[str, Any]:
+        """The `params` of the prompt that started a turn."""
+        if (params := await self._last_of(turns.PROMPT, turn, to_entry_id(turn))) is None:
+            raise refusal("turn_ended", self._session)
+        return params
+
+    async def cancel_of(self, turn: int) -> dict[str, Any] | None:
+        """The `params` of the running turn's last cancel."""
+        return await self._last_of(turns.CANCEL, turn, b"+")
+
+    async def _last_of(self, mark: turns.Mark, turn: int, start: bytes) -> dict[str, Any] | None:
+        async for entry_id, fields in self._log.backwards.walk(self._session, start, to_entry_id(turn)):
+            if is_scripted(fields) and fields[7] == mark:
+                for _, whole in await self._log.fetch(
+                    self._session, [from_entry_id(entry_id)], int(fields[1])
+                ):
+                    params = jsontext.loads(whole[1]).get("params")
+                    return params if isinstance(params, dict) else {}
+        return None
+
+    async def _last_before(self, position: Position | None) -> Entry | None:
+        """That entry, without its frame."""
+        start = b"+" if position is None else b"(" + to_entry_id(position)
+        if (raw := await self._log.backwards.last(self._session, start)) is None:
+            return None
+        at, fields = from_entry_id(raw[0]), raw[1]
+        if is_scripted(fields):
+            return Entry(at, b"", int(fields[5]), fields[7], unspell(fields[3]))
+        ledger, _ = await self._log.backwards.ledger_at(self._session, at)
+        return Entry(at, b"", ledger.turn, turns.OTHER)
 
     async def _look(self, after: Position, whole: bool, wary: bool) -> tuple[Snapshot, list[RawEntry]]:
         log, session = self._log, self._session
@@ -79,7 +142,7 @@ class Pager:
                 entry = Entry(position, fields[1], scripted_turn, fields[7])
             else:
                 ledger = await self._ledger_at(entries[-1].position if entries else prev)
-                frame = self._log.check_bare(fields)
+                frame = self._log.backwards.check_bare(fields)
                 mark = ledger.fold(frame, position)
                 entry, self._bare = Entry(position, frame.data, ledger.turn, mark), (position, ledger)
             if entry.mark == turns.PROMPT:
@@ -90,4 +153,4 @@ class Pager:
     async def _ledger_at(self, position: Position) -> Ledger:
         if self._bare and self._bare[0] == position:
             return self._bare[1]
-        return (await self._log.ledger_at(self._session, position))[0]
+        return (await self._log.backwards.ledger_at(self._session, position))[0]

@@ -1,18 +1,17 @@
-"""Reading a session: its state, the facts for the cursor check, and where its turns start."""
+"""Atomic reads of a session: its state, the facts for the cursor check, and a page of its entries."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import msgspec
 
-from relay.protocol import frames, turns
 from relay.protocol.entries import Batch, Entry, Extent, Session
 from relay.protocol.errors import RelayError, status
 from relay.protocol.offsets import Position, from_entry_id, to_entry_id, unspell
-from relay.protocol.turns import Ledger, MarkedFrame
 from relay.settings import Settings
 from relay.store.log.append.writes import Writes, refusal
+from relay.store.log.pages.backwards import Backwards, RawEntry
 from relay.store.log.pages.budget import Budget
 from relay.store.log.pages.sharing import Sharing
 from relay.store.redis import scripts
@@ -23,12 +22,8 @@ from relay.store.redis.link import Command
 from relay.store.sizes import LARGE_BYTES
 
 _LOOK = scripts.load("log.pages.look", "no-writes")
-_BACK = scripts.load("log.pages.back", "no-writes")
 
 _PAGES_AT_ONCE = 16  # bounds what Redis and this process hold for pages on their way
-_BACK_ENTRIES = 1000
-
-RawEntry = tuple[bytes, list[bytes]]
 
 
 class _Pointer(msgspec.Struct):
@@ -108,7 +103,7 @@ class Log:
         self._connections = connections
         self._keys = keys
         self._writes = writes
-        self._limits = frames.Limits(settings.max_frame_bytes, settings.max_depth)
+        self.backwards = Backwards(connections, keys, settings)
         self.page_slots = asyncio.Semaphore(_PAGES_AT_ONCE)
         self.budget = Budget(settings.max_buffered_bytes)
         self.sharing = Sharing(self.budget)
@@ -122,7 +117,7 @@ class Log:
     async def describe(self, session: str, found: Snapshot, *, whole: bool, shared: bool = True) -> Session:
         state = found.session()
         if state.bare and whole:
-            ledger, kept = await self.ledger_at(session, state.tail)
+            ledger, kept = await self.backwards.ledger_at(session, state.tail)
             state.turn, state.ending = ledger.turn, kept.get(ledger.ending or 0, b"")
             state.pending = [kept[position] for position in ledger.pending.values()]
         elif whole:
@@ -223,87 +218,3 @@ class Log:
             *(ask(node, each) for node, each in by_node.items() if node), return_exceptions=True
         )
         return [replies.get(number) for number in range(len(asks))]
-
-    async def last_turns(
-        self, session: str, count: int | None, before: Position | None
-    ) -> tuple[Position, Position]:
-        """The cursor before the last `count` turns, and the last position before `before`.
-
-        Every entry names the last turn to start, so this takes one read for each turn.
-        """
-        end: Position = 0
-        cursor: Position = 0
-        for step in range((count or 0) + 1):
-            raw = await self._back(session, b"+" if before is None else b"(" + to_entry_id(before), 1)
-            if not raw:
-                return (await self._just_before(session, before) if before and 0 < step == count else 0), end
-            cursor = from_entry_id(raw[0][0])
-            end = cursor if step == 0 else end
-            if count is None or not (turn := await self._turn_after(session, raw[0])):
-                return 0, end
-            before = abs(turn)
-        return cursor, end
-
-    async def _just_before(self, session: str, position: Position) -> Position:
-        """The cursor from which that entry comes with no gap, or 0 if it has been trimmed too."""
-        raw = await self._back(session, to_entry_id(position), 1)
-        return unspell(raw[0][1][3]) if raw and is_scripted(raw[0][1]) else 0
-
-    async def _turn_after(self, session: str, raw: RawEntry) -> int:
-        if is_scripted(raw[1]):
-            return int(raw[1][5])
-        return (await self.ledger_at(session, from_entry_id(raw[0])))[0].turn
-
-    async def ledger_at(self, session: str, position: Position) -> tuple[Ledger, dict[Position, bytes]]:
-        """The state after a bare entry, and the frames that it may point to.
-
-        This goes back to a sure ending before the last turn, and folds from there.
-        """
-        trail: list[tuple[Position, MarkedFrame]] = []
-        started, ledger = False, Ledger()
-        async for entry_id, fields in self.backwards(session, to_entry_id(position)):
-            if is_scripted(fields):
-                ledger = Ledger(int(fields[5]))
-                break
-            frame, at = self.check_bare(fields), from_entry_id(entry_id)
-            if frame.mark not in (turns.ASK, turns.END):
-                frame.data = b""
-            if frame.mark == turns.CONTENT and trail and trail[-1][1].mark == turns.CONTENT:
-                trail.pop()
-            if frame.key or frame.mark in (turns.PROMPT, turns.RUNNING, turns.CONTENT):
-                trail.append((at, frame))
-            if frame.mark == turns.END and not frame.id and started:
-                ledger.ending = at
-                break
-            started |= frame.mark in (turns.PROMPT, turns.RUNNING, turns.CONTENT)
-        for at, frame in reversed(trail):
-            ledger.fold(frame, at)
-        return ledger, {at: frame.data for at, frame in trail}
-
-    async def backwards(self, session: str, start: bytes, stop: bytes = b"-") -> AsyncIterator[RawEntry]:
-        """A scripted entry has the size of its frame in place of the frame."""
-        count = 1
-        while raw := await self._back(session, start, count, stop):
-            for entry in raw:
-                yield entry
-            start, count = b"(" + raw[-1][0], min(count * 32, _BACK_ENTRIES)
-
-    async def _back(self, session: str, start: bytes, count: int, stop: bytes = b"-") -> list[RawEntry]:
-        if start == b"(0-0":
-            return []
-        keys = self._keys.session(session)
-        command = ("EVALSHA", _BACK, 1, keys.log, start, stop, count)
-        return list((await self._connections.call("read", keys.slot, command))[0])
-
-    def check_bare(self, fields: list[bytes]) -> MarkedFrame:
-        text = dict(zip(fields[::2], fields[1::2], strict=True)).get(b"frame")
-        try:
-            if text is None:
-                raise RelayError("invalid_frame", 'the entry has no "frame" field')
-            return frames.parse(text, self._limits)
-        except RelayError as error:
-            return MarkedFrame(error.detail.encode(), turns.INVALID)
-
-
-def is_scripted(fields: list[bytes]) -> bool:
-    return len(fields) > 7 and fields[6] == b"mark" and fields[2] == b"prev"

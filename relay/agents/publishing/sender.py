@@ -1,0 +1,159 @@
+"""What stands behind a publisher, a tap and a worker: messages become frames, and go to their outboxes."""
+
+import asyncio
+import os
+import socket
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import msgspec
+
+from relay.agents.publishing.outbox import Outbox
+from relay.agents.publishing.outbox.numbering import Buffer
+from relay.agents.publishing.targets import Target
+from relay.protocol import frames, jsontext
+from relay.protocol.errors import RelayError
+from relay.protocol.names import check_name
+from relay.protocol.turns import MarkedFrame
+from relay.settings import Settings
+
+Filter = Callable[[dict[str, Any]], dict[str, Any] | None]
+
+_YIELD_EVERY = 100
+
+
+class Model(Protocol):
+    """A Pydantic model, as in the official `agent-client-protocol` package."""
+
+    def model_dump(self, *args: Any, **kwargs: Any) -> dict[str, Any]: ...
+
+
+Message = Mapping[str, Any] | bytes | str | Model
+
+
+class Sender:
+    def __init__(
+        self, settings: Settings, target: Target, filter: Filter | None = None, name: str | None = None
+    ) -> None:
+        self.settings, self.target, self.given_name = settings, target, name
+        self.closed = False
+        self._limits = frames.Limits(settings.max_frame_bytes, settings.max_depth)
+        self._filter = filter
+        self._freed = asyncio.Event()
+        self._buffer = Buffer(settings.publish_buffer_bytes, self._freed.set)
+        self._outboxes: dict[str, Outbox] = {}
+        self._ticking: asyncio.Task[None] | None = None
+        self._sent = 0
+        target.on_trouble(self._check_all)
+
+    @property
+    def name(self) -> str:
+        """Not fixed at the start, since a sender may be made before `fork()` and used after it."""
+        return self.given_name or f"{socket.gethostname()}:{os.getpid()}"
+
+    async def send(self, session: str, message: Message) -> None:
+        outbox = self.outbox(session)
+        if frame := self.check(outbox.session, message):
+            await self.add(outbox, frame)
+
+    async def flush(self) -> None:
+        busy = [box for box in self._outboxes.values() if box.losses.are_untold or not box.task.done()]
+        results = await asyncio.gather(*(box.flush(omissions=True) for box in busy), return_exceptions=True)
+        if errors := [result for result in results if isinstance(result, BaseException)]:
+            if len(errors) > 1 and isinstance(errors[0], RelayError):
+                raise RelayError(errors[0].code, "; ".join(map(str, errors)))
+            raise errors[0]
+
+    async def close(self) -> None:
+        if self.closed:
+            return
+        self.closed = True
+        try:
+            for outbox in self._outboxes.values():
+                outbox.end(frames.failure("worker_lost", "The worker stopped before the turn ended."))
+            await self.flush()
+        finally:
+            outboxes = list(self._outboxes.values())
+            tasks = [outbox.task for outbox in outboxes] + ([self._ticking] if self._ticking else [])
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+            await asyncio.gather(*(outbox.leave() for outbox in outboxes), return_exceptions=True)
+            await self.target.close()
+
+    def outbox(self, session: str) -> Outbox:
+        if self.closed:
+            raise RuntimeError("the publisher is closed")
+        outbox = self._outboxes.get(session)
+        if outbox is None or (outbox.task.done() and not outbox.losses.are_untold):
+            outbox = Outbox(check_name(session), self.target, self.settings, self.name, self._buffer)
+            self._outboxes[session] = outbox
+            self._ticking = self._ticking or asyncio.create_task(self._tick())
+        return outbox
+
+    def check(self, session: str, message: Message) -> MarkedFrame | None:
+        """The frame to store, or None if the filter drops it."""
+        if self._filter is None:
+            return self.parse(session, message)
+        # The limits are for what is stored, and the filter may be there to meet them.
+        data = self.parse(session, message, frames.NO_LIMITS).data
+        kept = self._filter(jsontext.loads(data))
+        return None if kept is None else self.parse(session, data if kept == jsontext.loads(data) else kept)
+
+    def parse(self, session: str, message: Message, limits: frames.Limits | None = None) -> MarkedFrame:
+        try:
+            if isinstance(message, str):
+                text = message.encode(errors="backslashreplace")
+            elif isinstance(message, bytes):
+                text = message
+            else:
+                text = jsontext.dumps(
+                    message if isinstance(message, Mapping) else _from_model(session, message)
+                )
+        except (TypeError, ValueError, AttributeError, RecursionError, msgspec.EncodeError) as error:
+            raise RelayError("invalid_frame", f"not JSON: {error}") from None
+        return frames.parse(text, limits or self._limits)
+
+    async def add(self, outbox: Outbox, frame: MarkedFrame) -> None:
+        while not self._buffer.has_room(len(frame.data)):
+            self._freed.clear()
+            await self._freed.wait()
+        outbox.losses.tell()
+        if outbox.task.done():  # it fell idle while we waited
+            outbox = self.outbox(outbox.session)
+        in_doubt = outbox.lease.is_in_doubt(frame)
+        outbox.add(frame)
+        if in_doubt:
+            await outbox.flush()
+        self._sent += 1
+        if self._sent % _YIELD_EVERY == 0:  # a tight loop must not starve the sending, or the lease
+            await asyncio.sleep(0)
+
+    def forget_if_refused(self, outbox: Outbox) -> None:
+        if outbox.losses.refusal and self._outboxes.get(outbox.session) is outbox:
+            del self._outboxes[outbox.session]
+
+    def _check_all(self) -> None:
+        for outbox in self._outboxes.values():
+            outbox.check()
+
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(min(self.settings.lease / 12, 0.25))
+            now = time.monotonic()
+            for session, outbox in list(self._outboxes.items()):
+                if not outbox.task.done():
+                    outbox.tick(now)
+                elif not outbox.losses.are_untold:
+                    del self._outboxes[session]
+
+
+def _from_model(session: str, model: Model) -> dict[str, Any]:
+    """The official models are parts of messages. Those that say what they belong in are put there."""
+    fields = jsontext.plain(model)
+    if "sessionUpdate" in fields:
+        return frames.update(session, fields)
+    if "update" in fields and "jsonrpc" not in fields:
+        return frames.notification("session/update", fields)
+    return {"jsonrpc": "2.0", **fields}

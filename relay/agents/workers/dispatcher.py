@@ -1,0 +1,188 @@
+"""Takes a pool's tickets from its queue, and runs a job for each, until it is stopped and has drained."""
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+import os
+import secrets
+import signal
+import socket
+import time
+
+from relay.agents.publishing.sender import Filter, Sender
+from relay.agents.publishing.targets import RedisTarget
+from relay.agents.publishing.turn_writer import Overdue
+from relay.agents.publishing.waiting import until
+from relay.agents.workers.job import UNWIND_SECONDS, Answer, Job
+from relay.agents.workers.metrics import WorkerMetrics
+from relay.metrics_port import serve_metrics
+from relay.protocol.errors import RelayError
+from relay.protocol.names import check_name
+from relay.settings import Settings
+from relay.store.queue import pools
+from relay.store.queue.tickets import Queue, Ticket
+from relay.store.redis.address import embedded_url
+
+logger = logging.getLogger("relay.worker")
+
+_ANNOUNCE_SECONDS = 60.0
+_RETRY_SECONDS = 0.1
+_PROBE_EVERY, _PROBE_SECONDS = 0.25, 0.75
+
+
+class Dispatcher:
+    def __init__(self, agent: str, settings: Settings, filter: Filter | None = None) -> None:
+        self._agent = check_name(agent, "an agent's name")
+        if settings.redis.startswith(("http://", "https://")):
+            raise ValueError("a worker takes its prompts from Redis, so it needs a Redis URL, not a relay's")
+        self._settings = dataclasses.replace(settings, redis=settings.redis or embedded_url(settings), url="")
+        target = RedisTarget(self._settings)
+        self.sender, self._store = Sender(self._settings, target, filter), target.store
+        self.metrics = WorkerMetrics(agent, settings.max_turns)
+        self._queue = Queue(self._store, settings, agent)
+        self._turns: dict[str, tuple[Ticket, asyncio.Task[None]]] = {}
+        self._due, self._stopping, self._out_of_time = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._told_twice, self._cut_off = asyncio.Event(), asyncio.Event()
+        self._trouble: str | None = None
+        self._announced_at = -_ANNOUNCE_SECONDS
+
+    async def serve(self, answer: Answer) -> None:
+        if self.sender.closed:
+            raise RuntimeError("this worker has stopped; make a new one")
+        # Only now, so that children of `fork()` do not pass for one worker.
+        self._name = f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(2)}"
+        self.sender.given_name = self._name
+        async with serve_metrics(self._settings, self.metrics.registry):
+            watching = asyncio.create_task(self._cut_off_without_redis())
+            try:
+                async with until(self._cut_off):
+                    await self._take_until_stopped(answer)
+                    await self._drain()
+            finally:
+                try:
+                    await self._shut()
+                finally:
+                    if not self._cut_off.is_set():  # otherwise it is closing the connections
+                        watching.cancel()
+                    await asyncio.wait([watching])
+
+    def stop(self) -> None:
+        if self._stopping.is_set():
+            self._told_twice.set()
+            self._out_of_time.set()
+        self._stopping.set()
+        self.metrics.draining.set(1)
+        self._due.set()
+
+    async def serve_until_signal(self, answer: Answer) -> None:
+        hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # nohup
+        for number in (signal.SIGTERM, signal.SIGINT, *hangup):
+            asyncio.get_running_loop().add_signal_handler(number, self.stop)
+        await self.serve(answer)
+
+    async def _take_until_stopped(self, answer: Answer) -> None:
+        self._queue.listen(self._name, self._due.set)
+        while not self._stopping.is_set():
+            self._due.clear()
+            try:
+                await self._take_all(answer)
+                self._note_redis("")
+            except RelayError as error:
+                self._note_redis(error.detail)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(min(self._settings.lease / 12, 1)):
+                    await self._due.wait()
+
+    async def _take_all(self, answer: Answer) -> None:
+        seen = {ticket.id for ticket, _ in self._turns.values()}
+        while ticket := await self._queue.take(self._name, has_room=self._has_room(), skip=seen):
+            seen.add(ticket.id)
+            # A session whose last turn is still winding down here gets its go when that is done.
+            if ticket.session not in self._turns and (turn_id := await self._queue.waiting_turn(ticket)):
+                self._turns[ticket.session] = (
+                    ticket,
+                    asyncio.create_task(self._run(answer, ticket, turn_id)),
+                )
+        if time.monotonic() > self._announced_at + _ANNOUNCE_SECONDS:
+            with contextlib.suppress(RelayError):  # a full Redis refuses this, and the queue still works
+                await pools.note_worker(self._store, self._agent)
+                self._announced_at = time.monotonic()
+
+    def _has_room(self) -> bool:
+        return len(self._turns) < self._settings.max_turns and not self._stopping.is_set()
+
+    def _note_redis(self, trouble: str) -> None:
+        if trouble != self._trouble:
+            if trouble:
+                logger.warning("%s", trouble)
+            else:
+                logger.info("Taking prompts", extra={"facts": {"agent": self._agent, "worker": self._name}})
+        self._trouble = trouble
+        self.metrics.redis_up.set(not trouble)
+
+    async def _run(self, answer: Answer, ticket: Ticket, turn_id: int) -> None:
+        facts = {"facts": {"session": ticket.session, "turn": turn_id}}
+        job = None
+        try:
+            params = await self._store.pager(ticket.session).prompt_of(turn_id)
+            job = Job(self.sender, self._store, ticket.session, params)
+            async with job.turn.open(turn_id):
+                self.metrics.waited.observe(ticket.age)
+                logger.debug("Took a prompt", extra=facts)
+                with self.metrics.running.track_inprogress():
+                    await job.supervise(answer, self._out_of_time, lambda: self._queue.drop(ticket.id))
+        except Overdue as error:
+            logger.warning("Ended a turn: %s", error, extra=facts)
+        except RelayError as error:
+            if job and job.turn.id:
+                logger.warning(
+                    "A turn ended early: %s", error, extra={"facts": {**facts["facts"], "code": error.code}}
+                )
+            else:  # the ticket stays: only the log can say that it is spent
+                await asyncio.sleep(_RETRY_SECONDS)
+        except Exception:
+            if not (job and job.turn.id):  # a turn that had begun has logged it, with the id that readers got
+                logger.exception("Cannot take a prompt", extra=facts)
+                await self._queue.drop(ticket.id)
+        finally:
+            del self._turns[ticket.session]
+            self._due.set()
+
+    async def _drain(self) -> None:
+        logger.info("Draining", extra={"facts": {"turns": len(self._turns)}})
+        with contextlib.suppress(RelayError):
+            await self._queue.leave(self._name)
+        if tasks := [task for _, task in self._turns.values()]:
+            await asyncio.wait(tasks, timeout=self._settings.worker_drain_seconds)
+
+    async def _cut_off_without_redis(self) -> None:
+        """After a second `stop`, endings are worth waiting for only while Redis answers."""
+        await self._told_twice.wait()
+        with contextlib.suppress(RelayError, TimeoutError):
+            # Not for ever, since the queue's shard may be the only one that does.
+            async with asyncio.timeout(UNWIND_SECONDS + 1):
+                while True:
+                    await asyncio.sleep(_PROBE_EVERY)
+                    async with asyncio.timeout(_PROBE_SECONDS):
+                        await self._queue.leave(self._name)
+        logger.warning("Stopping without Redis; running turns end when their leases run out")
+        self._cut_off.set()
+        await self._store.channels.close()
+        await self._store.connections.close()  # so that every call fails at once
+
+    async def _shut(self) -> None:
+        self._stopping.set()
+        self._out_of_time.set()
+        if tasks := [task for _, task in self._turns.values()]:
+            async with until(self._cut_off):
+                await asyncio.wait(tasks, timeout=2 * UNWIND_SECONDS)
+        for task in tasks:
+            task.cancel()
+        try:
+            # Without Redis there is nothing to wait for: the leases run out, and that ends the turns.
+            async with asyncio.timeout(self._settings.redis_timeout), until(self._cut_off):
+                await self.sender.close()
+        except (RelayError, TimeoutError) as error:
+            logger.warning("Some frames may not be stored: %s", str(error) or "Redis does not answer")
+        await asyncio.gather(*tasks, return_exceptions=True)
