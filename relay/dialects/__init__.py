@@ -13,6 +13,8 @@ class Dialect(Protocol):
     """Turns events into bytes. It holds no position: an event that needs one has it."""
 
     name: str
+    max_silence: float
+    """The seconds that its clients can wait for a heartbeat."""
     finished: bool
     """Set by a dialect that cannot go on after what it has just encoded."""
 

@@ -1,5 +1,6 @@
 """The native dialect: a frame is an unnamed event, and everything else is a named one."""
 
+import math
 import random
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from relay.protocol.reading import End, Event, Frames, Gap, Invalid, Live, Reset
 class Native:
     __slots__ = ()
     name = "native"
+    max_silence = math.inf
     finished = False
 
     def opening(self) -> bytes:

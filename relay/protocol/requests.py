@@ -1,12 +1,18 @@
-"""What a client may send as a prompt or as the reply to an agent's request. All values are masked JSON."""
+"""The frames that a client sends: a prompt, a cancel, and the reply to an agent's request.
 
+Values from a client stay masked JSON text (see jsontext.py), so they are stored as they were sent.
+"""
+
+import secrets
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
 from msgspec import Raw
 
 from relay.protocol import frames, jsontext
 from relay.protocol.errors import RelayError
+from relay.protocol.turns import MarkedFrame
 
 # Kinds that are not here pass, since ACP adds new ones.
 _NEEDS = {
@@ -18,7 +24,38 @@ _NEEDS = {
 _ACTIONS = ("accept", "decline", "cancel")
 
 
-def check_prompt(content: Raw | None) -> list[Any]:
+class Speaker(msgspec.Struct):
+    subject: str | None
+    """Who is speaking. Only the credential says so, never the body."""
+    limits: frames.Limits
+
+    def prompt(self, session: str, content: Raw | None, meta: Mapping[str, Raw] | None) -> MarkedFrame:
+        params = {"sessionId": session, "prompt": _blocks(content), **self._meta(meta)}
+        return self._frame(id="prompt-" + secrets.token_hex(8), method="session/prompt", params=params)
+
+    def cancel(self, session: str) -> MarkedFrame:
+        return self._frame(method="session/cancel", params={"sessionId": session, **self._meta(None)})
+
+    def reply(self, request_id: Raw | None, result: Raw | None) -> MarkedFrame:
+        if request_id is None or bytes(request_id)[:1] in b"[{tf" or bytes(result or b"")[:1] != b"{":
+            raise RelayError(
+                "bad_request", 'a reply has the request\'s "id" and a "result" that is an object'
+            )
+        members = jsontext.members(result or b"")
+        meta = self._meta(jsontext.members(members.pop("_meta", b"")))
+        return self._frame(id=request_id, result={**members, **meta})
+
+    def _meta(self, given: Mapping[str, Raw] | None) -> dict[str, Any]:
+        meta: dict[str, Any] = {name: value for name, value in (given or {}).items() if name != "relay"}
+        if self.subject is not None:
+            meta["relay"] = {"sub": Raw(jsontext.dumps(self.subject))}
+        return {"_meta": meta} if meta else {}
+
+    def _frame(self, **fields: Any) -> MarkedFrame:
+        return frames.parse(jsontext.unmask(msgspec.json.encode({"jsonrpc": "2.0", **fields})), self.limits)
+
+
+def _blocks(content: Raw | None) -> list[Any]:
     """A prompt, given as text or as ACP content blocks, as content blocks."""
     text = bytes(content or b"")
     if text[:1] == b'"' and text != b'""':

@@ -8,7 +8,7 @@ from starlette.responses import Response
 from relay.protocol import jsontext
 from relay.protocol.errors import RelayError, retry_after, status
 
-# A cache cannot tell that an answer to a cookie or to `x-acs-bearer-token` is private.
+# A cache cannot tell that an answer to a cookie or to a dialect's own header is private.
 _HEADERS = ((b"cache-control", b"no-store"), (b"x-content-type-options", b"nosniff"))
 
 

@@ -1,4 +1,4 @@
-"""What one running relay holds: its connections, feeds and readers, and the tasks that tend them."""
+"""What one running relay holds: its connections, its streams, and the tasks that tend them."""
 
 import asyncio
 import contextlib
@@ -9,8 +9,7 @@ from relay.protocol.errors import RelayError
 from relay.protocol.frames import Limits
 from relay.server.access.check import Access, Authorize
 from relay.server.metrics import Metrics
-from relay.server.streaming.feeds import Feeds
-from relay.server.streaming.streams import Readers
+from relay.server.streaming.streams import Streams
 from relay.settings import Settings
 from relay.store import Store
 from relay.store.queue.tickets import survey
@@ -37,8 +36,7 @@ class Replica:
         """All that belongs to one event loop."""
         self.store = Store(self.settings, gather=GATHER_SECONDS)
         self.store.connections.observe = self._observe
-        self.feeds = Feeds(self.store, self.metrics)
-        self.readers = Readers(self.settings, self.metrics, self.store.log.budget)
+        self.streams = Streams(self.store, self.settings, self.metrics)
         self.draining = False
         self.waits_for = "waiting for Redis"
         """Why it is not ready yet; empty once it is."""
@@ -51,14 +49,15 @@ class Replica:
         if self._tasks and (self._tasks[0].done() or self._tasks[0].get_loop().is_closed()):  # a second life
             self._open()
         if not self._tasks:
-            jobs = (self.feeds.run_poller(), self.feeds.run_sweeper(), self._watch(), self._survey())
+            feeds = self.streams.feeds
+            jobs = (feeds.run_poller(), feeds.run_sweeper(), self._watch(), self._survey())
             self._tasks = [asyncio.create_task(job) for job in jobs]
 
     async def drain(self, delay: float, seconds: float) -> None:
         self.draining = True
         self.metrics.draining.set(1)
         await asyncio.sleep(delay)
-        await self.readers.drain(seconds)
+        await self.streams.drain(seconds)
 
     async def close(self) -> None:
         for task in self._tasks:

@@ -60,15 +60,15 @@ class Server(uvicorn.Server):
 
     def _share_out_files(self) -> int:
         """Returns the most connections. Streams leave some to other requests, and those some to Redis."""
-        files, readers = _allow_many_files(), self.replica.readers
+        files, streams = _allow_many_files(), self.replica.streams
         connections = files - min(_RESERVED_FILES, files // 2)
-        if (streams := connections - min(connections // 8, _FILES_FOR_REQUESTS)) < readers.max_streams:
+        if (most := connections - min(connections // 8, _FILES_FOR_REQUESTS)) < streams.max_streams:
             logger.warning(
                 "The limit of %d open files allows %d streams, not the %d of --max-streams. "
                 "Raise it with ulimit -n",
-                *(files, streams, readers.max_streams),
+                *(files, most, streams.max_streams),
             )
-            readers.max_streams, readers.limit_name = streams, "its limit on open files"
+            streams.max_streams, streams.limit_name = most, "its limit on open files"
         return connections
 
     async def run_until_stopped(self) -> None:

@@ -16,7 +16,7 @@ from relay.protocol import batches, jsontext, offsets
 from relay.protocol.appends import Writer
 from relay.protocol.errors import RelayError, status
 from relay.protocol.frames import Limits
-from relay.server.routes.actions import ACTIONS
+from relay.server.routes.dataworks import ACTIONS
 from relay.server.routes.table import ROUTES
 from tests.harness.credentials import SECRET, bearer, token
 from tests.harness.sockets import answer, connect

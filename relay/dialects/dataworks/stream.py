@@ -39,6 +39,7 @@ def error(code: int, message: str, offset: Position | None = None) -> dict[str, 
 
 class DataWorks:
     name = "dataworks"
+    max_silence = 4.0  # the SDKs give up after 10 s
 
     def __init__(self, request_id: str, call_id: str, now_ms: int) -> None:
         self.finished = False

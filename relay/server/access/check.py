@@ -6,22 +6,17 @@ import re
 import time
 from collections.abc import Awaitable, Callable
 from functools import lru_cache
-from typing import TYPE_CHECKING, Annotated
+from typing import Protocol
 from urllib.parse import urlsplit
 
-import msgspec
 from starlette.requests import Request
 
-from relay.dialects.dataworks import signatures
 from relay.protocol.errors import RelayError
 from relay.server.access import grants
 from relay.server.access.grants import Grant
+from relay.server.access.keys import AccessKeys
 from relay.server.access.tokens import Tokens
-from relay.settings import Settings, read_file
-from relay.store import quotas
-
-if TYPE_CHECKING:
-    from relay.server.routes.calls import Call
+from relay.settings import Settings
 
 Authorize = Callable[[Request], Awaitable[Grant | None] | Grant | None]
 
@@ -29,12 +24,15 @@ Authorize = Callable[[Request], Awaitable[Grant | None] | Grant | None]
 _ORIGIN = re.compile(r"(?!https://.*:443$|http://.*:80$)[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+")
 
 
-class _AccessKey(msgspec.Struct, forbid_unknown_fields=True):
-    id: Annotated[str, msgspec.Meta(pattern=r"^[!-+\--~]+$")]
-    secret: Annotated[str, msgspec.Meta(min_length=1)]
-    scope: str
-    sessions: list[str]
-    agents: list[str] | None = None
+class Caller(Protocol):
+    headers: dict[bytes, bytes]
+
+    @property
+    def request(self) -> Request: ...
+
+    def query(self, name: str) -> str | None: ...
+
+    async def own_credential(self, scope: str) -> Grant | None: ...
 
 
 @lru_cache(maxsize=64)
@@ -50,7 +48,7 @@ class Access:
         self._settings = settings
         self._authorize = authorize
         self._tokens = Tokens(settings)
-        self._keys = _access_keys(settings)
+        self.keys = AccessKeys(settings)
         self.anonymous = not (authorize or self._tokens.configured or settings.access_keys)
         for origin in settings.cors_origin:
             if origin != "*" and not _ORIGIN.fullmatch(origin):
@@ -59,7 +57,7 @@ class Access:
                     f"path, wildcard or default port, not {origin!r}"
                 )
 
-    def check_origin(self, call: "Call", scope: str) -> None:
+    def check_origin(self, call: Caller, scope: str) -> None:
         """Keep other sites' pages away from what needs no credential, or one that the browser adds itself."""
         host = call.headers.get(b"host", b"")
         if self.anonymous and not self._settings.allow_anonymous and not is_loopback(_host_name(host)):
@@ -73,14 +71,14 @@ class Access:
             if origin.decode("latin-1") not in allowed and not (self.anonymous and "*" in allowed):
                 raise RelayError("foreign_origin", "this Origin may not call the relay (--cors-origin)")
 
-    async def grant(self, call: "Call", scope: str) -> Grant:
+    async def grant(self, call: Caller, scope: str) -> Grant:
         if self.anonymous:
             return grants.EVERYTHING
         grant = self._authorize(call.request) if self._authorize else None
         if inspect.isawaitable(grant):
             grant = await grant
         if grant is None:
-            grant = await self._credential(call, scope)
+            grant = await call.own_credential(scope) or await self._token(call, scope)
         elif not isinstance(grant, Grant):
             raise TypeError(f"authorize must return a Grant or None, not {type(grant).__name__}")
         if grant.expires_at is not None and time.time() >= grant.expires_at:
@@ -88,10 +86,8 @@ class Access:
         grants.require_scope(grant, scope)
         return grant
 
-    async def _credential(self, call: "Call", scope: str) -> Grant:
+    async def _token(self, call: Caller, scope: str) -> Grant:
         scheme, _, value = call.headers.get(b"authorization", b"").partition(b" ")
-        if scheme == signatures.SCHEME and call.dataworks:
-            return await self._signed(call, scope)
         token = value.strip() if scheme.lower() == b"bearer" else call.headers.get(b"x-acs-bearer-token")
         if token:
             return await self._tokens.verify(token)
@@ -104,23 +100,6 @@ class Access:
             )
         raise RelayError("unauthorized", "this needs a credential")
 
-    async def _signed(self, call: "Call", scope: str) -> Grant:
-        signature = signatures.parse(call.headers, time.time())
-        key = self._keys.get(signature.key_id)
-        signatures.check(signature, key.secret if key else None, call.scope["query_string"], call.headers)
-        assert key is not None
-        # The path is not signed, so a request that was made for one action must not pass for another.
-        if call.scope["path"].rpartition("/")[2] not in ("", call.headers[b"x-acs-action"].decode("latin-1")):
-            raise RelayError("unauthorized", "the signature is refused: it is for another action")
-        signatures.check_body(call.headers, await call.body())
-        if scope != "read":
-            uses, _ = await quotas.count(
-                call.replica.store, "signed", signature.digest, 2 * signatures.WINDOW_SECONDS
-            )
-            if uses > 1:
-                raise RelayError("unauthorized", "the signature is refused: it has been used before")
-        return Grant(scopes=key.scope.split(), sessions=key.sessions, subject=key.id, agents=key.agents)
-
 
 @lru_cache(maxsize=64)
 def _host_name(header: bytes) -> str:
@@ -128,21 +107,3 @@ def _host_name(header: bytes) -> str:
         return urlsplit("//" + header.decode("latin-1")).hostname or ""
     except ValueError:
         return ""
-
-
-def _access_keys(settings: Settings) -> dict[str, _AccessKey]:
-    if not settings.access_keys:
-        return {}
-    try:
-        keys = msgspec.json.decode(read_file(settings, "access_keys"), type=list[_AccessKey])
-        for key in keys:
-            for pattern in key.sessions:
-                grants.check_pattern(pattern)
-    except (msgspec.DecodeError, RelayError) as error:
-        raise ValueError(f"--access-keys: {settings.access_keys}: {error}") from None
-    by_id = {key.id: key for key in keys}
-    if len(by_id) < len(keys):
-        raise ValueError(f"--access-keys: {settings.access_keys}: two keys have the same id")
-    if unknown := {scope for key in keys for scope in key.scope.split()} - set(grants.SCOPES):
-        raise ValueError(f"--access-keys: {settings.access_keys}: there is no scope {min(unknown)!r}")
-    return by_id

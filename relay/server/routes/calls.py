@@ -8,23 +8,30 @@ import secrets
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Any, Generic, Literal, TypeVar
 
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from relay.dialects import Dialect
 from relay.protocol.errors import RelayError, status
 from relay.protocol.names import check_name
+from relay.protocol.reading import Reading
 from relay.server.access import grants
+from relay.server.access.grants import Grant
 from relay.server.answers import problem
 from relay.server.connection import EXTENSION
 from relay.server.replica import Replica
+from relay.server.streaming.reader import Reader
+from relay.server.talk import Talk
 
 logger = logging.getLogger("relay.request")
 
 _REQUEST_ID = re.compile(rb"[\w.-]{1,64}")
 _PROCESS, _requests = secrets.token_hex(4), itertools.count(1)
 _READ_BODY_BYTES = 64 * 1024
+_PARSE_ASIDE_BYTES = 256 * 1024
+_Parsed = TypeVar("_Parsed")
 
 
 class Call:
@@ -34,10 +41,6 @@ class Call:
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.grant = grants.NOTHING
         self.session = ""
-        self.dataworks = False
-        """Whether it came by the DataWorks API, whose signatures count nowhere else."""
-        self.rpc_id = ""
-        """The `Id` that a DataWorks answer echoes."""
         self.only_reads = False
         self.body_bytes = 0
         self._receive = receive
@@ -52,15 +55,27 @@ class Call:
         given = self.headers.get(b"x-request-id", b"")
         return given.decode() if _REQUEST_ID.fullmatch(given) else f"{_PROCESS}-{next(_requests)}"
 
+    @property
+    def talk(self) -> Talk:
+        return Talk(self.replica.store, self.replica.settings, self.grant)
+
+    def stream(self, reading: Reading, dialect: Dialect, **options: Any) -> Reader:
+        return Reader(
+            self.replica.streams, self.grant, self.session, self.request_id, reading, dialect, **options
+        )
+
+    async def own_credential(self, scope: str) -> Grant | None:
+        """A dialect whose clients have a credential of their own checks it in a subclass."""
+        return None
+
     def query(self, name: str) -> str | None:
         return self.request.query_params.get(name) if self.scope["query_string"] else None
 
-    def enter(self, session: object) -> str:
+    def enter(self, session: object) -> None:
         """Name the session that this call is about, if its grant covers it."""
         name = check_name(session)
         grants.require_session(self.grant, name)
         self.session = name
-        return name
 
     async def body(self) -> bytes:
         if self._body is None:
@@ -77,6 +92,12 @@ class Call:
             except TimeoutError:
                 raise RelayError("too_slow", f"the body took over {seconds:g} s (--body-timeout)") from None
         return self._body
+
+    async def parse(self, parser: Callable[..., _Parsed], *arguments: object) -> _Parsed:
+        """A large body is parsed in a thread, so that live streams get their turns meanwhile."""
+        if len(body := await self.body()) > _PARSE_ASIDE_BYTES:
+            return await asyncio.to_thread(parser, body, *arguments)
+        return parser(body, *arguments)
 
     def release(self) -> None:
         self.replica.body_bytes -= self.body_bytes
@@ -108,7 +129,7 @@ class Call:
             raise RelayError("too_large", f"the body of a read is over the limit of {_READ_BODY_BYTES} bytes")
 
 
-Handler = Callable[[Call], Awaitable[ASGIApp]]
+_Call = TypeVar("_Call", bound=Call)
 
 
 def refuse(call: Call, error: RelayError) -> ASGIApp:
@@ -116,22 +137,23 @@ def refuse(call: Call, error: RelayError) -> ASGIApp:
 
 
 @dataclass(frozen=True)
-class Operation:
+class Operation(Generic[_Call]):
     """A handler cannot be routed to without naming its scope."""
 
     scope: Literal["read", "publish", "prompt", "admin", "public"]
-    handler: Handler
-    refuse: Callable[[Call, RelayError], ASGIApp] = refuse
+    handler: Callable[[_Call], Awaitable[ASGIApp]]
+    refuse: Callable[[_Call, RelayError], ASGIApp] = refuse
+    call: type[Call] = Call
 
 
-Choice = Callable[[Call], Operation]
+Choice = Callable[[Scope], Operation[Any]]
 """Picks an operation by something other than path and method."""
 
 
 class Endpoint:
     """The ASGI app behind one path."""
 
-    def __init__(self, replica: Replica, path: str, methods: Mapping[str, Operation | Choice]) -> None:
+    def __init__(self, replica: Replica, path: str, methods: Mapping[str, Operation[Any] | Choice]) -> None:
         self._replica = replica
         self._has_session = "{id}" in path
         self._methods = {**methods, **({"HEAD": methods["GET"]} if "GET" in methods else {})}
@@ -139,13 +161,14 @@ class Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         replica = self._replica
         replica.start()
-        call = Call(replica, scope, receive)
         if (chosen := self._methods.get(scope["method"])) is None:
             allowed = ", ".join(self._methods)
-            refusal = problem(RelayError("method_not_allowed", f"this path takes {allowed}"), call.request_id)
+            request_id = Call(replica, scope, receive).request_id
+            refusal = problem(RelayError("method_not_allowed", f"this path takes {allowed}"), request_id)
             refusal.headers["Allow"] = allowed
             return await refusal(scope, receive, send)
-        operation = chosen if isinstance(chosen, Operation) else chosen(call)
+        operation = chosen if isinstance(chosen, Operation) else chosen(scope)
+        call = operation.call(replica, scope, receive)
         call.only_reads = operation.scope == "read"
         try:
             try:

@@ -1,76 +1,155 @@
-"""The DataWorks API's `LoadAgentSession`, and what its other actions share with it."""
+"""The DataWorks API's actions."""
 
-import asyncio
 import time
 import uuid
 from typing import Any
 
 from starlette.responses import Response
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope
 
-from relay.dialects.dataworks import requests
+from relay.dialects.dataworks import params, requests, signatures
 from relay.dialects.dataworks import stream as wire
-from relay.dialects.dataworks.stream import DataWorks
-from relay.protocol import jsontext
+from relay.protocol import jsontext, names
 from relay.protocol.errors import RelayError, status
-from relay.protocol.names import check_name
-from relay.protocol.reading import Reading
+from relay.protocol.reading import OneTurn, Reading
+from relay.server.access.grants import Grant
 from relay.server.answers import json_response
+from relay.server.replica import Replica
 from relay.server.routes import parameters
-from relay.server.routes.calls import Call
-from relay.server.streaming.reader import Reader
+from relay.server.routes.calls import Call, Operation
+from relay.server.routes.sessions import DEFAULT_PAGE, MAX_PAGE
+from relay.store.index.listing import list_sessions
 
-HEARTBEAT_SECONDS = 4.0  # the SDKs give up after 10 s of silence
-_PARSE_ASIDE_BYTES = 256 * 1024
-
+_PAGES_TO_FILTER = 10
 _HTTP_ERRORS = {"unauthorized": "InvalidCredential", "forbidden": "Forbidden", "foreign_origin": "Forbidden"}
 
 
-def begin(call: Call) -> None:
-    call.dataworks = True
-    call.request_id = call.rpc_id = str(uuid.uuid4()).upper()
+class Action(Call):
+    def __init__(self, replica: Replica, scope: Scope, receive: Receive) -> None:
+        super().__init__(replica, scope, receive)
+        self.request_id = self.rpc_id = str(uuid.uuid4()).upper()
+        """An answer echoes the request's `Id` as `rpc_id`."""
+
+    async def own_credential(self, scope: str) -> Grant | None:
+        if self.headers.get(b"authorization", b"").partition(b" ")[0] != signatures.SCHEME:
+            return None
+        once_in = None if scope == "read" else self.replica.store
+        return await self.replica.access.keys.verify(self.scope, self.body, once_in)
+
+    async def read(self) -> requests.Request:
+        request = await self.parse(requests.parse, self.scope["query_string"], self.replica.limits.depth)
+        self.rpc_id = request.id or self.request_id
+        return request
+
+    def enter_named(self, request: requests.Request) -> None:
+        try:
+            session = names.check_name(jsontext.string(request.params.get("SessionId")))
+        except RelayError:
+            raise RelayError("not_found", "Params.SessionId names no session") from None
+        self.enter(session)
+
+    def dialect(self) -> wire.DataWorks:
+        return wire.DataWorks(self.request_id, self.rpc_id, int(time.time() * 1000))
 
 
-async def read_request(call: Call) -> requests.Request:
-    body = await call.body()
-    arguments = (body, call.scope["query_string"], call.replica.limits.depth)
-    if len(body) > _PARSE_ASIDE_BYTES:  # so that live streams get their turns meanwhile
-        request = await asyncio.to_thread(requests.parse, *arguments)
-    else:
-        request = requests.parse(*arguments)
-    call.rpc_id = request.id or call.request_id
-    return request
-
-
-def enter_session(call: Call, request: requests.Request) -> None:
-    try:
-        session = check_name(jsontext.string(request.params.get("SessionId")))
-    except RelayError:
-        raise RelayError("not_found", "Params.SessionId names no session") from None
-    call.enter(session)
-
-
-async def load(call: Call) -> ASGIApp:
-    request = await read_request(call)
-    enter_session(call, request)
+async def load(call: Action) -> ASGIApp:
+    request = await call.read()
+    call.enter_named(request)
     resumed = parameters.last_event_id(call)
     after = request.load_after() if resumed is None else resumed
-    return stream(call, Reading(after, "idle", trusted_from=wire.REAL_OFFSETS_FROM))
+    return call.stream(Reading(after, "idle", trusted_from=wire.REAL_OFFSETS_FROM), call.dialect())
 
 
-def stream(call: Call, reading: Reading) -> Reader:
-    heartbeat = min(call.replica.settings.heartbeat, HEARTBEAT_SECONDS)
-    return Reader(call, reading, _dialect(call), heartbeat=heartbeat)
+async def create(call: Action) -> Response:
+    request = await call.read()
+    session = await call.talk.create(None, params.agent_name(request.params))
+    return _answer(call, Result={"SessionId": session})
 
 
-def failure(error: RelayError) -> dict[str, Any]:
+async def prompt(call: Action) -> ASGIApp:
+    request = await call.read()
+    call.enter_named(request)
+    content, meta = params.prompt(request.params), params.prompt_meta(request.params)
+    call.replica.streams.require_room(call.grant.subject)
+    # A retry may have a new `Id`, so only the prompt has to match.
+    idempotency = parameters.idempotency_key(call, b"prompt", bytes(content))
+    ack = await call.talk.prompt(call.session, content, idempotency, meta)
+    return call.stream(Reading(0, "turn", only=OneTurn(ack.turn or 0, ack.after)), call.dialect())
+
+
+async def cancel(call: Action) -> Response:
+    call.enter_named(await call.read())
+    try:
+        await call.talk.cancel(call.session, None)
+    except RelayError as error:
+        if error.code != "turn_ended":
+            raise
+    return _answer(call, Result={"SessionId": call.session})
+
+
+async def reply(call: Action) -> Response:
+    request = await call.read()
+    try:
+        call.enter_named(request)
+        pending = (await call.replica.store.log.state(call.session)).pending
+        request_id = params.request_id(request.params, pending)
+        await call.talk.reply(call.session, request_id, params.result(request.params))
+    except RelayError as error:
+        if error.code not in ("not_pending", "turn_ended", "not_found", "deleted"):
+            raise
+        return _answer(call, Result={"Accepted": False})
+    return _answer(call, Result={"Accepted": True})
+
+
+async def index(call: Action) -> Response:
+    wanted = params.listing((await call.read()).params, DEFAULT_PAGE, MAX_PAGE)
+    patterns = list(call.grant.sessions)
+    if wanted.session:
+        patterns = [wanted.session] if names.matches(patterns, names.check_name(wanted.session)) else []
+    found: list[dict[str, Any]] = []
+    cursor: str | None = None
+    for _ in range(0 if wanted.archived else _PAGES_TO_FILTER):
+        page, cursor = await list_sessions(
+            call.replica.store, patterns, wanted.limit - len(found), cursor=cursor or wanted.cursor
+        )
+        found += [
+            {"SessionId": session, "SessionUpdatedAt": state.updated_ms, "Meta": {"Archived": False}}
+            for session, state in page.items()
+            if wanted.agent in (None, state.agent)
+        ]
+        if cursor is None or len(found) == wanted.limit:
+            break
+    return _answer(call, Result={"AgentSessions": found, "MaxResults": wanted.limit, "NextToken": cursor})
+
+
+def refuse(call: Action, error: RelayError) -> Response:
+    return _http_error(call, error) or _answer(call, Error=_failure(error))
+
+
+def refuse_cancel(call: Action, error: RelayError) -> Response:
+    """The SDK's model of this answer has no `Error`, so under 200 a failed cancel would pass unseen."""
+    failure = _failure(error)
+    document = {"Code": failure["ErrorCode"], "Message": failure["Message"], "RequestId": call.request_id}
+    return _http_error(call, error) or json_response(document, status(error))
+
+
+def _failure(error: RelayError) -> dict[str, Any]:
+    return {name[0].upper() + name[1:]: value for name, value in _error(error).items()}
+
+
+def _answer(call: Action, **outcome: Any) -> Response:
+    response = {"Id": call.rpc_id, "Jsonrpc": "2.0", "Timestamp": int(time.time() * 1000), **outcome}
+    return json_response({"RequestId": call.request_id, "JsonRpcResponse": response})
+
+
+def _error(error: RelayError) -> dict[str, Any]:
     if error.code in ("not_found", "deleted"):
         return wire.NOT_FOUND
     # In this dialect 409 and 410 on a stream mean a reset and a gap, and come with an offset.
     return wire.error(status(error), error.detail)
 
 
-def http_error(call: Call, error: RelayError) -> Response | None:
+def _http_error(call: Action, error: RelayError) -> Response | None:
     """Only a refused credential is an HTTP error. Every other failure is an `Error` under 200."""
     if error.code not in _HTTP_ERRORS:
         return None
@@ -78,16 +157,16 @@ def http_error(call: Call, error: RelayError) -> Response | None:
     return json_response(document, status(error))
 
 
-def refuse_stream(call: Call, error: RelayError) -> ASGIApp:
-    dialect = _dialect(call)
-    return http_error(call, error) or Response(
-        dialect.address(dialect.failure(failure(error))),
+def refuse_stream(call: Action, error: RelayError) -> ASGIApp:
+    dialect = call.dialect()
+    return _http_error(call, error) or Response(
+        dialect.address(dialect.failure(_error(error))),
         headers={"Cache-Control": "no-store"},
         media_type="text/event-stream",
     )
 
 
-async def unknown_action(call: Call) -> Response:
+async def unknown_action(call: Action) -> Response:
     action = call.headers.get(b"x-acs-action", b"").decode("latin-1")[:80]
     message = f"the relay has no action {action!r} (x-acs-action)"
     return json_response(
@@ -95,5 +174,16 @@ async def unknown_action(call: Call) -> Response:
     )
 
 
-def _dialect(call: Call) -> DataWorks:
-    return DataWorks(call.request_id, call.rpc_id, int(time.time() * 1000))
+ACTIONS = {
+    "LoadAgentSession": Operation("read", load, refuse_stream, Action),
+    "ListAgentSessions": Operation("read", index, refuse, Action),
+    "CreateAgentSession": Operation("prompt", create, refuse, Action),
+    "PromptAgentSession": Operation("prompt", prompt, refuse_stream, Action),
+    "CancelAgentSession": Operation("prompt", cancel, refuse_cancel, Action),
+    "ReplyAgentSession": Operation("prompt", reply, refuse, Action),
+}
+_UNKNOWN = Operation("public", unknown_action, refuse_stream, Action)
+
+
+def by_header(scope: Scope) -> Operation[Action]:
+    return ACTIONS.get(dict(scope["headers"]).get(b"x-acs-action", b"").decode("latin-1"), _UNKNOWN)

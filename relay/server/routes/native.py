@@ -1,17 +1,21 @@
-"""GET /v1/sessions/{id}/events: the native stream."""
+"""The native dialect's routes: the stream of events, and talking back."""
 
 import re
 from typing import get_args
 
+from msgspec import Raw
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from relay.dialects.native import Native, retry
+from relay.protocol import batches, jsontext
 from relay.protocol.errors import RelayError, is_passing
-from relay.protocol.reading import Reading, Retry, Until
+from relay.protocol.offsets import MAX_OFFSET
+from relay.protocol.reading import OneTurn, Reading, Retry, Until
+from relay.server.answers import json_response
 from relay.server.routes import calls, parameters
 from relay.server.routes.calls import Call
-from relay.server.streaming.reader import Reader
+from relay.store.index import listing
 
 MAX_WAIT_SECONDS = 86_400
 MAX_LAST_TURNS = 1000
@@ -30,12 +34,10 @@ async def events(call: Call) -> ASGIApp:
         raise RelayError("bad_request", "last cannot go with after, nor before with after=now")
     compact = parameters.choice(call, "compact", ("true", "false"), "false") == "true"
     history_only = until == "now" or before is not None
-    return Reader(
-        call,
+    return call.stream(
         # The header wins, since a browser reconnects with the URL that it started with.
         Reading(after if resumed is None else resumed, until, before=before, compact=compact),
         NATIVE,
-        heartbeat=call.replica.settings.heartbeat,
         wait=parameters.seconds(call, "wait", MAX_WAIT_SECONDS),
         last=last if resumed is None else None,
         resumed=resumed is not None,
@@ -50,3 +52,47 @@ def refuse(call: Call, error: RelayError) -> ASGIApp:
         return calls.refuse(call, error)
     body = retry(Retry(error.code, error.detail))
     return Response(body, headers={"Cache-Control": "no-store"}, media_type="text/event-stream")
+
+
+async def create(call: Call) -> Response:
+    body = await _body(call, "sessionId", "agent")
+    # Anything but a string comes out empty, which is no name either.
+    session, agent = (jsontext.string(body[n]) or "" if n in body else None for n in ("sessionId", "agent"))
+    name = await call.talk.create(session, agent)
+    return json_response(listing.document(name, await call.replica.store.log.state(name)), 201)
+
+
+async def prompt(call: Call) -> ASGIApp:
+    body = await _body(call, "prompt")
+    resumed = parameters.last_event_id(call)
+    if streams := b"text/event-stream" in call.headers.get(b"accept", b""):
+        call.replica.streams.require_room(call.grant.subject)
+    idempotency = parameters.idempotency_key(call, b"prompt", await call.body())
+    ack = await call.talk.prompt(call.session, body.get("prompt"), idempotency)
+    if not streams:
+        return json_response({"turn": ack.turn, "offset": ack.offset}, 202)
+    # SSE libraries resume by repeating the request.
+    cursor = resumed if ack.replayed and resumed else 0
+    reading = Reading(cursor, "idle" if cursor else "turn", only=OneTurn(ack.turn or 0, ack.after))
+    return call.stream(reading, NATIVE)
+
+
+async def cancel(call: Call) -> Response:
+    turn = bytes((await _body(call, "turn")).get("turn", b""))
+    if turn and not (turn.isdigit() and len(turn) < 17 and 0 < int(turn) <= MAX_OFFSET):
+        raise RelayError("bad_request", '"turn" must be the number that the prompt was answered with')
+    ack = await call.talk.cancel(call.session, int(turn) if turn else None)
+    return json_response({"offset": ack.offset}, 202)
+
+
+async def reply(call: Call) -> Response:
+    body = await _body(call, "id", "result")
+    ack = await call.talk.reply(call.session, body.get("id"), body.get("result"))
+    return json_response({"offset": ack.offset})
+
+
+async def _body(call: Call, *known: str) -> dict[str, Raw]:
+    body = batches.parse_object(await call.body(), call.replica.limits.depth)
+    if unknown := body.keys() - known:
+        raise RelayError("bad_request", f"the body takes {' and '.join(known)}, not {min(unknown)[:40]!r}")
+    return body

@@ -1,6 +1,5 @@
 """The routes that append to a session, show it, list it, close it and erase it."""
 
-import asyncio
 from typing import Any
 
 from starlette.responses import Response
@@ -15,7 +14,6 @@ from relay.server.routes.calls import Call
 from relay.store.index import listing
 
 DEFAULT_PAGE, MAX_PAGE = 50, 200
-_PARSE_ASIDE_BYTES = 256 * 1024
 
 
 async def append(call: Call) -> Response:
@@ -23,11 +21,7 @@ async def append(call: Call) -> Response:
     turn = parameters.whole_number(call, "turn", 1, MAX_OFFSET)
     writer = Writer.from_headers(call.headers)
     body = await call.body()
-    arguments = (body, replica.limits, replica.settings.max_batch_frames)
-    if len(body) > _PARSE_ASIDE_BYTES:  # so that live streams get their turns meanwhile
-        frames = await asyncio.to_thread(batches.parse_body, *arguments)
-    else:
-        frames = batches.parse_body(*arguments)
+    frames = await call.parse(batches.parse_body, replica.limits, replica.settings.max_batch_frames)
     idempotency = parameters.idempotency_key(call, b"frames", body)
     try:
         ack = await replica.store.writes.append(

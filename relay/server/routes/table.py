@@ -1,27 +1,28 @@
 """Every route, with the scope that it needs. The busiest come first."""
 
 from collections.abc import Mapping
+from typing import Any
 
-from relay.server.routes import actions, assets, native, probes, sessions, talk_routes
+from relay.server.routes import assets, dataworks, native, probes, sessions
 from relay.server.routes.calls import Choice, Operation
 
-ROUTES: Mapping[str, Mapping[str, Operation | Choice]] = {
+ROUTES: Mapping[str, Mapping[str, Operation[Any] | Choice]] = {
     "/v1/sessions/{id}/frames": {"POST": Operation("publish", sessions.append)},
     "/v1/sessions/{id}/events": {"GET": Operation("read", native.events, native.refuse)},
     "/v1/sessions/{id}/close": {"POST": Operation("publish", sessions.close)},
-    "/v1/sessions/{id}/prompt": {"POST": Operation("prompt", talk_routes.prompt)},
-    "/v1/sessions/{id}/cancel": {"POST": Operation("prompt", talk_routes.cancel)},
-    "/v1/sessions/{id}/reply": {"POST": Operation("prompt", talk_routes.reply)},
+    "/v1/sessions/{id}/prompt": {"POST": Operation("prompt", native.prompt)},
+    "/v1/sessions/{id}/cancel": {"POST": Operation("prompt", native.cancel)},
+    "/v1/sessions/{id}/reply": {"POST": Operation("prompt", native.reply)},
     "/v1/sessions/{id}": {
         "GET": Operation("read", sessions.show),
         "DELETE": Operation("admin", sessions.delete),
     },
     "/v1/sessions": {
         "GET": Operation("read", sessions.index),
-        "POST": Operation("prompt", talk_routes.create),
+        "POST": Operation("prompt", native.create),
     },
-    "/": {"GET": Operation("public", assets.page), "POST": actions.by_header},
-    "/LoadAgentSession": {"POST": actions.load},
+    "/": {"GET": Operation("public", assets.page), "POST": dataworks.by_header},
+    "/LoadAgentSession": {"POST": dataworks.ACTIONS["LoadAgentSession"]},
     "/healthz": {"GET": Operation("public", probes.healthz)},
     "/readyz": {"GET": Operation("public", probes.readyz)},
     "/metrics": {"GET": Operation("public", probes.metrics)},

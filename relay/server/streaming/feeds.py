@@ -17,6 +17,7 @@ from relay.protocol.entries import Batch
 from relay.protocol.errors import RelayError, is_passing
 from relay.protocol.offsets import Position
 from relay.server.metrics import Metrics
+from relay.server.streaming.alarm import Alarm
 from relay.store import Store
 from relay.store.log.live import parse_message
 
@@ -36,8 +37,8 @@ class Subscriber(Protocol):
 
 
 class Feed:
-    __slots__ = ("_again", "_due_at", "_feeds", "_gathered", "_pager", "_read_at", "_reading", "_timer",
-                 "_timer_at", "position", "readers", "session")  # fmt: skip
+    __slots__ = ("_again", "_alarm", "_due_at", "_feeds", "_gathered", "_pager", "_read_at", "_reading",
+                 "position", "readers", "session")  # fmt: skip
 
     def __init__(self, feeds: "Feeds", session: str) -> None:
         self.session = session
@@ -47,10 +48,10 @@ class Feed:
         self._pager = feeds.store.pager(session)
         self._reading: asyncio.Task[None] | None = None
         self._again = False
-        self._timer: asyncio.TimerHandle | None = None
-        self._timer_at = self._read_at = math.inf
+        self._alarm = Alarm()
+        self._read_at = math.inf
         self._due_at = math.inf
-        """When the running turn is overdue. Nearly every message puts that off, which costs no timer."""
+        """When the running turn is overdue."""
         self._gathered: list[Batch] | None = None
 
     @property
@@ -78,8 +79,7 @@ class Feed:
             self._reading = asyncio.create_task(self._read())
 
     def close(self) -> None:
-        if self._timer:
-            self._timer.cancel()
+        self._alarm.cancel()
         if self._reading:
             self._reading.cancel()
             self._reading = None  # a task that never started would not do this itself
@@ -146,23 +146,15 @@ class Feed:
 
     def _expect_end_in(self, seconds: float | None) -> None:
         self._due_at = math.inf if seconds is None else time.monotonic() + seconds
-        self._set_timer(self._due_at)
+        self._alarm.set(self._due_at, self._ring)
 
     def _refresh_in(self, seconds: float) -> None:
         self._read_at = min(self._read_at, time.monotonic() + seconds)
-        self._set_timer(self._read_at)
-
-    def _set_timer(self, at: float) -> None:
-        if at < self._timer_at - 0.05:
-            if self._timer:
-                self._timer.cancel()
-            self._timer_at = at
-            self._timer = asyncio.get_running_loop().call_later(at - time.monotonic() + 0.01, self._ring)
+        self._alarm.set(self._read_at, self._ring)
 
     def _ring(self) -> None:
-        self._timer_at = math.inf
         if (at := min(self._read_at, self._due_at)) > time.monotonic():
-            return self._set_timer(at)
+            return self._alarm.set(at, self._ring)
         self._read_at = self._due_at = math.inf
         self.refresh()
 

@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from relay.protocol.entries import Borrowed, Piece
 from relay.server.connection import EXTENSION, Connection
-from relay.server.streaming.streams import Readers
+from relay.server.streaming.streams import Streams
 from relay.store.log.pages.budget import Share
 
 SLICE_BYTES = 16 * 1024
@@ -26,15 +26,15 @@ _GZIP_HEADERS = ((b"content-encoding", b"gzip"), (b"vary", b"Accept-Encoding"))
 class Outlet:
     """Use it as `async with`. The block is left early, with no error, if the client is lost or dropped."""
 
-    __slots__ = ("_connection", "_cutoff", "_direct", "_gzip", "_listening", "_readers",
-                 "_receive", "_send", "dropped", "sending", "started", "wrote_at")  # fmt: skip
+    __slots__ = ("_connection", "_cutoff", "_direct", "_gzip", "_listening", "_receive", "_send",
+                 "_streams", "dropped", "sending", "started", "wrote_at")  # fmt: skip
 
-    def __init__(self, scope: Scope, receive: Receive, send: Send, readers: Readers, *, gzip: bool) -> None:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, streams: Streams, *, gzip: bool) -> None:
         self.started = self.sending = False
         self.wrote_at = time.monotonic()
         self.dropped = ""
         """Why the connection was cut, if it was."""
-        self._receive, self._send, self._readers = receive, send, readers
+        self._receive, self._send, self._streams = receive, send, streams
         self._connection: Connection | None = scope.get("extensions", {}).get(EXTENSION)
         self._direct = (
             self._connection.try_write if self._connection and scope["method"] != "HEAD" else _decline
@@ -60,7 +60,7 @@ class Outlet:
             self._listening.cancel()
         if self._connection:
             self._connection.on_lost = None
-        self._readers.done_writing(self)
+        self._streams.done_writing(self)
         try:
             await cutoff.__aexit__(*error)  # type: ignore[union-attr, arg-type]
         except TimeoutError:
@@ -81,7 +81,7 @@ class Outlet:
 
     async def write(self, pieces: Sequence[Piece], address: Callable[[bytes], bytes]) -> int:
         """In slices, so that what a slow reader holds is here, where it is counted, and progress shows."""
-        own = Share(self._readers.budget, sum(len(each) for each in pieces if isinstance(each, bytes)))
+        own = Share(self._streams.budget, sum(len(each) for each in pieces if isinstance(each, bytes)))
         self.sending, written = True, 0
         for body in map(address, _slices(pieces)):
             written += len(body)
@@ -89,10 +89,10 @@ class Outlet:
                 body = self._gzip.compress(body) + self._gzip.flush(zlib.Z_SYNC_FLUSH)
             if not self._direct(body):
                 self.wrote_at = time.monotonic()
-                self._readers.writing(self)
+                self._streams.writing(self)
                 await self._send({"type": "http.response.body", "body": body, "more_body": True})
         own.resize(0)
-        self._readers.done_writing(self)
+        self._streams.done_writing(self)
         self.sending, self.wrote_at = False, time.monotonic()
         return written
 

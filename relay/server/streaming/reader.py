@@ -1,174 +1,110 @@
 """The one streaming loop, for every dialect.
 
 A reader pages through the log at its own pace until it joins on to its feed. From then on the feed writes
-straight to its socket, or, if that declines, into a small queue for this loop. A reader that lets the queue
-overflow goes back to pages, so its memory is bounded and nothing is dropped.
+straight to its socket, or, if that declines, into its inbox. A reader that lets the inbox overflow goes back
+to pages, so its memory is bounded and nothing is dropped.
 """
 
 import asyncio
-import logging
 import math
-import random
 import time
-from typing import TYPE_CHECKING
 
 from starlette.types import Receive, Scope, Send
 
 from relay.dialects import HEARTBEAT, Dialect
 from relay.protocol.entries import Batch
-from relay.protocol.errors import RelayError, is_passing
-from relay.protocol.reading import End, Event, Frames, Gap, Live, Reading, Reset, Retry
+from relay.protocol.reading import End, Event, Live, Reading, Retry
+from relay.server.access.grants import Grant
+from relay.server.streaming.alarm import Alarm
+from relay.server.streaming.catch_up import CatchUp
+from relay.server.streaming.inbox import Inbox
 from relay.server.streaming.outlet import SLICE_BYTES, Outlet
-from relay.store.log.pages.budget import Share
-
-if TYPE_CHECKING:
-    from relay.server.routes.calls import Call
-
-logger = logging.getLogger("relay.stream")
-
-_QUEUE_BYTES = 512 * 1024
+from relay.server.streaming.streams import Streams
+from relay.server.streaming.tally import Tally
 
 
 class Reader:
     """An ASGI response. Until it has started, it raises for a session that cannot be read."""
 
-    # fmt: off
-    __slots__ = (
-        "_backoff",
-        "_dialect",
-        "_expires_at",
-        "_gzip",
-        "_heard_at",
-        "_heartbeat",
-        "_idle",
-        "_last",
-        "_opened_at",
-        "_outlet",
-        "_owes_beat",
-        "_pager",
-        "_queue",
-        "_queued_bytes",
-        "_read_at",
-        "_reading",
-        "_recheck",
-        "_replica",
-        "_request_id",
-        "_resumed",
-        "_seen",
-        "_session",
-        "_stop",
-        "_timer",
-        "_try_write",
-        "_wait_until",
-        "_why",
-        "subject",
-    )
-    # fmt: on
+    __slots__ = ("_alarm", "_catch_up", "_dialect", "_expires_at", "_gzip", "_heard_at", "_idle", "_inbox",
+                 "_outlet", "_owes_beat", "_reading", "_resumed", "_session", "_stop", "_streams", "_tally",
+                 "_try_write", "subject")  # fmt: skip
 
     def __init__(
         self,
-        call: "Call",
+        streams: Streams,
+        grant: Grant,
+        session: str,
+        request_id: str,
         reading: Reading,
         dialect: Dialect,
         *,
-        heartbeat: float,
         wait: float | None = None,
         last: int | None = None,
         resumed: bool = False,
         gzip: bool = False,
     ) -> None:
         """Without `wait`, a missing session is an error. `resumed` allows a 204."""
-        now = time.monotonic()
-        self.subject = call.grant.subject
-        self._replica = call.replica
-        self._session = call.session
-        self._request_id = call.request_id
-        self._reading = reading
-        self._dialect = dialect
-        self._heartbeat = min(heartbeat, call.replica.settings.stall_timeout)  # a beat also finds a stall
-        self._resumed = resumed
-        self._last = last
-        self._gzip = gzip
-        self._pager = call.replica.store.pager(call.session)
-        self._queue: list[Batch] = []
-        self._queued_bytes = 0
+        self.subject = grant.subject
+        self._streams, self._session, self._reading, self._dialect = streams, session, reading, dialect
+        self._resumed, self._gzip = resumed, gzip
+        self._catch_up = CatchUp(streams, session, wait, last)
+        self._inbox, self._alarm, self._tally = Inbox(), Alarm(), Tally(streams.metrics, request_id)
         self._stop: End | Retry | None = None
-        self._why = "error"
-        self._recheck = self._seen = self._owes_beat = False
         self._idle: asyncio.Future[None] | None = None
-        self._timer: asyncio.TimerHandle | None = None
-        self._opened_at = self._heard_at = now
-        self._wait_until = None if wait is None else now + wait
-        self._read_at = math.inf
-        self._backoff = 0.1
-        expires_at = call.grant.expires_at
-        self._expires_at = math.inf if expires_at is None else now + expires_at - time.time()
+        self._owes_beat = False
+        self._heard_at = now = time.monotonic()
+        self._expires_at = math.inf if grant.expires_at is None else now + grant.expires_at - time.time()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        replica = self._replica
-        self._outlet = Outlet(scope, receive, send, replica.readers, gzip=self._gzip)
-        self._try_write = self._outlet.try_write
-        refused = replica.readers.admit(self)
+        streams, settings = self._streams, self._streams.settings
+        outlet = self._outlet = Outlet(scope, receive, send, streams, gzip=self._gzip)
+        self._try_write = outlet.try_write
+        refused = streams.admit(self)
         if refused or scope["method"] == "HEAD":
             self._stop = refused or End("now")
-            if refused and refused.reason == "stream_limit":
-                replica.metrics.refusals.labels("stream_limit").inc()
         if not refused:
-            replica.feeds.join(self._session, self)
+            streams.feeds.join(self._session, self)
             if self._reading.position:
-                replica.metrics.resumes.inc()
-        beating = replica.readers.heartbeats(self._heartbeat).join(self)
+                streams.metrics.resumes.inc()
+        period = min(settings.heartbeat, self._dialect.max_silence, settings.stall_timeout)
+        beating = streams.heartbeats(period).join(self)  # a beat also finds a stall
         try:
-            async with self._outlet:
+            async with outlet:
                 await self._run()
         finally:
             beating.remove(self)
-            if self._timer:
-                self._timer.cancel()
+            self._alarm.cancel()
             if not refused:
-                replica.feeds.leave(self._session, self)
-                replica.readers.release(self)
-            if self._outlet.started:
-                self._log()
+                streams.feeds.leave(self._session, self)
+                streams.release(self)
+            if outlet.started:
+                offset = int(self._reading.position or 0)
+                self._tally.close(self._session, self._dialect.name, offset, outlet.dropped)
 
     # What others tell a reader. None of these blocks.
 
     def offer(self, batch: Batch, now: float) -> int:
         reading = self._reading
-        if (
-            self._idle is not None
-            and batch.plain
-            and batch.prev == reading.position
-            and reading.live
-            and batch.size <= SLICE_BYTES
-            and (data := self._dialect.shortcut(batch))
-            and self._try_write(data)
-        ):
-            reading.position = batch.last
-            self._heard_at = now
-            return len(data)
-        if not batch.entries and batch.prev == reading.position and self._idle and self._read_at == math.inf:
-            return 0
-        if self._may_queue(batch):
-            self._queue.append(batch)
-            self._queued_bytes += batch.size + 100
-        else:
+        if self._idle is not None and batch.prev == reading.position:
+            if (
+                batch.plain
+                and reading.live
+                and batch.size <= SLICE_BYTES
+                and (data := self._dialect.shortcut(batch))
+                and self._try_write(data)
+            ):
+                reading.position = batch.last
+                self._heard_at = now
+                return len(data)
+            if not batch.entries and self._catch_up.retry_at == math.inf:
+                return 0
+        if not self._inbox.put(batch, self._streams.budget):
             if reading.live and not reading.stale:
-                self._replica.metrics.slow_readers.inc()
-            # The empty batch sends it to the log even if the page that it is reading ends at the tail.
-            self._queue, self._queued_bytes, reading.stale = [Batch(batch.last, [])], 0, True
+                self._streams.metrics.slow_readers.inc()
+            reading.stale = True
         self._wake()
         return 0
-
-    def _may_queue(self, batch: Batch) -> bool:
-        if self._queued_bytes and self._queued_bytes + batch.size > _QUEUE_BYTES:
-            return False
-        if batch.share is None:
-            budget = self._replica.store.log.budget
-            if self._queued_bytes + batch.size > SLICE_BYTES and not budget.has_room(batch.weight):
-                return False
-            batch.count_in(Share(budget, 0))
-        return True
 
     def beat(self) -> None:
         outlet = self._outlet
@@ -179,12 +115,17 @@ class Reader:
             self._wake()
 
     def recheck(self) -> None:
-        self._recheck = True
+        self._catch_up.due = True
         self._wake()
 
     def stop(self, event: End | Retry) -> None:
         self._stop = self._stop or event
         self._wake()
+
+    def _wake(self) -> None:
+        idle, self._idle = self._idle, None
+        if idle and not idle.done():
+            idle.set_result(None)
 
     # The loop.
 
@@ -194,11 +135,11 @@ class Reader:
         while not (reading.ended or self._dialect.finished):
             if self._stop:
                 await self._emit(reading.stop(self._stop))
-            elif self._queue and (reading.live or not reading.stale):
+            elif self._inbox.batches and (reading.live or not reading.stale):
                 await self._emit(self._take())
-            elif reading.stale or self._recheck:
-                self._recheck, self._read_at = False, math.inf
-                await self._emit(await self._read())
+            elif reading.stale or self._catch_up.due:
+                await self._emit(await self._catch_up.read(reading, started=self._outlet.started))
+                self._tick()
             elif self._owes_beat:
                 self._owes_beat = False
                 await self._outlet.write([HEARTBEAT], self._dialect.address)
@@ -208,92 +149,34 @@ class Reader:
         await self._outlet.finish()
 
     def _take(self) -> list[Event]:
-        batches, self._queue, self._queued_bytes = self._queue, [], 0
         events: list[Event] = []
-        for batch in batches:
+        for batch in self._inbox.take():
             if not self._reading.ended:
                 events += self._reading.batch(batch)
-        self._recheck |= self._read_at < math.inf  # Redis is back
+        self._catch_up.due |= self._catch_up.retry_at < math.inf  # Redis is back
         return events
-
-    async def _read(self) -> list[Event]:
-        reading = self._reading
-        try:
-            if self._last:
-                await self._find_start(self._last)
-            page = await self._pager.read(reading.position, whole=reading.horizon is None)
-        except RelayError as error:
-            reading.stale = False
-            if (events := self._cannot_read(error)) is None:
-                raise
-            return events
-        self._seen, self._backoff = True, 0.1
-        events = reading.page(page)
-        if page.session.bare:
-            self._tick()
-        return events
-
-    async def _find_start(self, last: int) -> None:
-        self._reading.position = await self._pager.last_turns(last, self._reading.before)
-        self._last = None
-
-    def _cannot_read(self, error: RelayError) -> list[Event] | None:
-        """None if the error is the request's answer."""
-        reading, now = self._reading, time.monotonic()
-        # A failover may drop a young session whole, and its Publisher is about to bring it back.
-        shaken = self._replica.store.connections.troubled_within(self._replica.settings.lease)
-        if is_passing(error) or (error.code == "not_found" and shaken and (self._seen or reading.position)):
-            self._read_at = now + self._backoff * random.uniform(1, 2)
-            self._backoff = min(self._backoff * 2, 1.5)
-        elif error.code == "not_found" and not self._seen and now < (self._wait_until or 0):
-            self._read_at = self._wait_until or 0
-            reading.position = reading.position or 0  # all that comes is after "now"
-        elif not self._outlet.started and self._wait_until is None:
-            return None
-        elif error.code == "newer_format":
-            return reading.stop(Retry("error", "the session has a newer storage format than this replica"))
-        else:
-            return reading.stop(End("expired" if error.code == "not_found" and self._seen else error.code))
-        self._tick()
-        return []
 
     async def _emit(self, events: list[Event]) -> None:
-        outlet = self._outlet
-        self._count(events)
-        is_over = self._why in ("now", "idle", "closed")
+        outlet, tally = self._outlet, self._tally
+        if tally.count(events):
+            self._heard_at = time.monotonic()
+        is_over = tally.reason in ("now", "idle", "closed")
         if self._resumed and is_over and not outlet.started and _only_marks(events):
             return  # a 204, which is what stops an EventSource
         pieces = self._dialect.encode(events)
         events.clear()  # let go of the page before waiting on the socket
         if not outlet.started:
             # A refused reader's connection must not idle in the place of one that could be served.
-            await outlet.start(self._request_id, closes=self._why == "stream_limit")
+            await outlet.start(tally.request_id, closes=tally.reason == "stream_limit")
             pieces.insert(0, self._dialect.opening())
         if pieces:
             written = await outlet.write(pieces, self._dialect.address)
-            self._replica.metrics.bytes_out += written
-
-    def _count(self, events: list[Event]) -> None:
-        metrics = self._replica.metrics
-        for event in events:
-            if isinstance(event, Frames):
-                metrics.frames_out += len(event.entries)
-                self._heard_at = time.monotonic()
-            elif isinstance(event, Gap):
-                metrics.gaps.inc()
-            elif isinstance(event, Reset):
-                metrics.resets.inc()
-            elif isinstance(event, End | Retry):
-                self._why = event.reason
-
-    # Time.
+            self._streams.metrics.bytes_out += written
 
     def _tick(self) -> None:
-        """Do what is due, and set the reader's one timer for what comes next."""
-        now, settings = time.monotonic(), self._replica.settings
-        reading, outlet = self._reading, self._outlet
-        if self._timer:
-            self._timer.cancel()
+        """Do what is due, and set the alarm for what comes next."""
+        now, settings = time.monotonic(), self._streams.settings
+        reading, outlet, retry_at = self._reading, self._outlet, self._catch_up.retry_at
         stalls_at = outlet.wrote_at + settings.stall_timeout if outlet.sending else math.inf
         waits_on_bare = reading.horizon and reading.horizon.bare and reading.until in ("idle", "turn")
         gives_up_at = self._heard_at + settings.turn_timeout if waits_on_bare else math.inf
@@ -305,30 +188,10 @@ class Reader:
             if self._idle:
                 self.stop(End("timeout"))
             gives_up_at = now + 1
-        if now >= self._read_at:
+        if now >= retry_at:
             self.recheck()
-        if times := [
-            at for at in (stalls_at, self._expires_at, gives_up_at, self._read_at) if now < at < math.inf
-        ]:
-            self._timer = asyncio.get_running_loop().call_later(min(times) - now + 0.001, self._tick)
-
-    def _wake(self) -> None:
-        idle, self._idle = self._idle, None
-        if idle and not idle.done():
-            idle.set_result(None)
-
-    def _log(self) -> None:
-        why = self._outlet.dropped or self._why
-        self._replica.metrics.stream_ends.labels(why).inc()
-        facts = {
-            "request_id": self._request_id,
-            "session": self._session,
-            "dialect": self._dialect.name,
-            "reason": why,
-            "offset": int(self._reading.position or 0),
-            "seconds": round(time.monotonic() - self._opened_at, 3),
-        }
-        logger.info("Stream ended", extra={"facts": facts})
+        coming = (at for at in (stalls_at, self._expires_at, gives_up_at, retry_at) if at > now)
+        self._alarm.set(min(coming, default=math.inf), self._tick)
 
 
 def _only_marks(events: list[Event]) -> bool:

@@ -7,11 +7,13 @@ from collections import Counter, OrderedDict
 from functools import cache
 from typing import Protocol
 
+from relay.protocol.errors import RelayError
 from relay.protocol.reading import End, Retry
 from relay.server.metrics import Metrics
+from relay.server.streaming.feeds import Feeds
 from relay.server.streaming.heartbeats import Heartbeats
 from relay.settings import Settings
-from relay.store.log.pages.budget import Budget
+from relay.store import Store
 
 DRAINING = Retry("draining", "this replica is shutting down")
 _STILL_SECONDS = 2.0
@@ -29,24 +31,25 @@ class Writing(Protocol):
     def drop(self, why: str) -> None: ...
 
 
-class Readers:
-    def __init__(self, settings: Settings, metrics: Metrics, budget: Budget) -> None:
+class Streams:
+    def __init__(self, store: Store, settings: Settings, metrics: Metrics) -> None:
+        self.store, self.settings, self.metrics = store, settings, metrics
+        self.feeds = Feeds(store, metrics)
         self.heartbeats = cache(Heartbeats)
         """The clock for a period."""
-        self._settings = settings
         self._open: set[OpenStream] = set()
         self._by_subject: Counter[str] = Counter()
         self._writing: OrderedDict[Writing, None] = OrderedDict()
         """Those that wait for their sockets, the stillest first."""
-        self.budget = budget
-        budget.on_short = self._cut_the_still
+        self.budget = store.log.budget
+        self.budget.on_short = self._cut_the_still
         self.max_streams, self.limit_name = settings.max_streams, "--max-streams"
         self._closing = False
         metrics.streams.set_function(lambda: len(self._open))
 
     def refusal(self, subject: str | None) -> Retry | None:
         """Why one more reader would have to come back later."""
-        most, most_each = self.max_streams, self._settings.max_streams_per_subject
+        most, most_each = self.max_streams, self.settings.max_streams_per_subject
         if self._closing:
             return DRAINING
         if len(self._open) >= most:
@@ -56,12 +59,19 @@ class Readers:
             return Retry("stream_limit", detail)
         return None
 
+    def require_room(self, subject: str | None) -> None:
+        """Comes before a prompt, since a caller whose stream is refused would not know that it runs."""
+        if refused := self.refusal(subject):
+            raise RelayError("overloaded", refused.detail)
+
     def admit(self, reader: OpenStream) -> Retry | None:
         """Count the reader in, or give its refusal."""
         if not (refused := self.refusal(reader.subject)):
             self._open.add(reader)
             if reader.subject is not None:
                 self._by_subject[reader.subject] += 1
+        elif refused.reason == "stream_limit":
+            self.metrics.refusals.labels("stream_limit").inc()
         return refused
 
     def release(self, reader: OpenStream) -> None:

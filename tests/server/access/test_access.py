@@ -4,7 +4,7 @@ import uuid
 
 import pytest
 
-from relay.server.routes.actions import ACTIONS
+from relay.server.routes.dataworks import ACTIONS
 from relay.server.routes.table import ROUTES
 from tests.harness.credentials import ALL_SCOPES, OTHER_SECRET, SECRET, bearer, token
 from tests.harness.streams import append, ask, chunk, ending, frames_of, prompt, read

@@ -8,8 +8,8 @@ import pytest
 import schemathesis
 from jsonschema import Draft202012Validator
 
-from relay.server.routes.actions import ACTIONS
 from relay.server.routes.calls import Operation
+from relay.server.routes.dataworks import ACTIONS
 from relay.server.routes.table import ROUTES
 from tests.harness.streams import append, ask, chunk, ending, parse, read
 
