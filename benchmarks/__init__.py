@@ -1,1 +1,1 @@
-"""Speed and memory, beside Nchan and a hand-written baseline. docs/performance.md explains the method."""
+"""Speed and memory, beside Nchan and a hand-written baseline. docs/reference/performance.md explains the method."""

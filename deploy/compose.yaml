@@ -1,5 +1,5 @@
 # Two replicas behind HAProxy, with Redis, Prometheus and Grafana. Every port is on loopback only.
-# It needs three secrets in deploy/.env: docs/deploying.md shows how to make them.
+# It needs three secrets in deploy/.env: docs/how-to/deploy.md shows how to make them.
 name: acp-relay
 
 x-relay: &relay

@@ -1,4 +1,4 @@
-"""Prints docs/settings.md from the declaration in relay/settings.py."""
+"""Prints docs/reference/settings.md from the declaration in relay/settings.py."""
 
 from relay.settings import FIELDS, about, flag, kind_of, variable
 
@@ -9,7 +9,7 @@ Every setting is a flag, an environment variable and a keyword of `relay.Setting
 and its variable takes values with spaces between them.
 `relay COMMAND --help` lists those that a command uses.
 
-This page is made from `relay/settings.py` by `python scripts/settings_page.py > docs/settings.md`."""
+This page is made from `relay/settings.py` by `python scripts/settings_page.py > docs/reference/settings.md`."""
 
 TITLES = {
     "redis": "Redis",

@@ -1,4 +1,4 @@
-# docs/deploying.md explains these values. values.schema.json refuses any other.
+# docs/how-to/deploy.md explains these values. values.schema.json refuses any other.
 
 fullnameOverride: ""
 
@@ -12,7 +12,7 @@ imagePullSecrets: []
 
 replicas: 2
 
-# Any setting of docs/settings.md, by its flag without the dashes, such as `retention: 86400` or
+# Any setting of docs/reference/settings.md, by its flag without the dashes, such as `retention: 86400` or
 # `cors-origin: [https://app.example.com]`. Workers get these too. Secrets go under auth and redis.
 settings:
   log-format: json
@@ -147,7 +147,7 @@ serviceMonitor:
 prometheusRule:
   enabled: false
   labels: {}
-  # Where you serve docs/operating.md. Each alert links to its entry there.
+  # Where you serve docs/how-to/alerts.md. Each alert links to its entry there.
   runbookUrl: ""
 
 # A ConfigMap for Grafana's dashboard sidecar.

@@ -34,6 +34,6 @@ serviceMonitor:
 prometheusRule:
   enabled: true
   labels: {release: kube-prometheus-stack}
-  runbookUrl: https://wiki.example.com/acp-relay/operating
+  runbookUrl: https://wiki.example.com/acp-relay/alerts
 dashboard:
   enabled: true

@@ -97,7 +97,7 @@ def test_example_passes_a_strict_dry_run(cluster, example):
 
 
 def test_values_in_the_manual_pass_a_strict_dry_run(cluster):
-    blocks = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/deploying.md").read_text(), re.DOTALL)
+    blocks = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/how-to/deploy.md").read_text(), re.DOTALL)
     no_user_ids = ("--set", "podSecurityContext=null,redis.bundled.podSecurityContext=null")
     done = dry_run(cluster, *no_user_ids, values=yaml.safe_load("".join(blocks)))
     assert done.returncode == 0 and "relay-worker-coder" in done.stdout, done.stderr

@@ -20,7 +20,7 @@ from tests.harness.waiting import eventually, wait_until
 
 ALERTS = CHART / "files/alerts.yaml"
 RULES = {rule["alert"]: rule for rule in yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]}
-MANUAL = (ROOT / "docs/operating.md").read_text()
+MANUAL = (ROOT / "docs/how-to/alerts.md").read_text()
 
 # For each alert: series on which it is firing after 20 minutes, and some on which it never fires.
 # There is a sample every 30 s. `1+2x60` takes 60 steps of 2 from 1, and `1x60` stays at 1.

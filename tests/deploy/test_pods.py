@@ -49,8 +49,8 @@ def shell(script, folder):
 
 
 def runbook(heading):
-    """The shell blocks under a heading of docs/operating.md."""
-    page = (ROOT / "docs/operating.md").read_text()
+    """The shell blocks under a heading of docs/how-to/alerts.md."""
+    page = (ROOT / "docs/how-to/alerts.md").read_text()
     return re.findall(r"```sh\n(.*?)```", page.split(f"### {heading}\n")[1].split("\n#")[0], re.DOTALL)
 
 

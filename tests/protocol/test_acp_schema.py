@@ -24,7 +24,7 @@ from tests.harness.waiting import PATIENCE
 from tests.protocol.test_history import messages
 
 BOTH, V1, V2 = {1, 2}, {1}, {2}
-# The table of docs/publishing.md. All else is valid in both.
+# The table of docs/how-to/publish.md. All else is valid in both.
 ONLY = {"state_update": V2, "stopReason": V1, "tool_call": V1, "plan": V1}
 RESULTS = {"stopReason": "PromptResponse", "outcome": "RequestPermissionResponse"}
 
@@ -199,7 +199,7 @@ async def test_what_a_worker_says_to_its_agent(stack, redis, relay, version):
 
 
 def test_the_examples_in_the_manual(fresh, run, tmp_path):  # noqa: F811
-    page = "docs/publishing.md"
+    page = "docs/how-to/publish.md"
     for code in blocks("README.md", "python") + blocks(page, "python"):
         run(sys.executable, "-c", code)
     run("bash", "-ec", blocks(page, "sh")[0])

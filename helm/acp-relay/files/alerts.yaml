@@ -1,5 +1,5 @@
 # Shared by the chart and by Compose. The chart puts its release's own selector in place of the job's name.
-# docs/operating.md has a runbook entry under each alert's name.
+# docs/how-to/alerts.md has a runbook entry under each alert's name.
 groups:
   - name: acp-relay
     rules:

@@ -1,5 +1,5 @@
 -- A session's state hash, changed in memory until `writes` says how to store it.
--- docs/storage.md describes the fields.
+-- docs/reference/storage.md describes the fields.
 
 local digits = require('log.entries').digits
 

@@ -1,4 +1,4 @@
-"""Key names. docs/storage.md says what each holds.
+"""Key names. docs/reference/storage.md says what each holds.
 
 The braces are a Cluster hash tag. A session id has no star, so `{*…}` never collides with a session.
 """
