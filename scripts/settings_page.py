@@ -9,7 +9,7 @@ Every setting is a flag, an environment variable and a keyword of `relay.Setting
 and its variable takes values with spaces between them.
 `relay COMMAND --help` lists those that a command uses.
 
-This page is made from `relay/settings.py` by `python scripts/settings_page.py > docs/reference/settings.md`."""
+`python scripts/settings_page.py > docs/reference/settings.md` makes this page from `relay/settings.py`."""
 
 TITLES = {
     "redis": "Redis",
