@@ -20,7 +20,8 @@ from tests.harness.waiting import eventually, wait_until
 
 ALERTS = CHART / "files/alerts.yaml"
 RULES = {rule["alert"]: rule for rule in yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]}
-MANUAL = (ROOT / "docs/how-to/alerts.md").read_text()
+RUNBOOK = (ROOT / "docs/how-to/alerts.md").read_text()
+MANUAL = (ROOT / "docs/reference/metrics.md").read_text()
 
 # For each alert: series on which it is firing after 20 minutes, and some on which it never fires.
 # There is a sample every 30 s. `1+2x60` takes 60 steps of 2 from 1, and `1x60` stays at 1.
@@ -104,7 +105,7 @@ def test_each_alert_fires_when_it_should_and_stays_quiet_otherwise(tmp_path):
 
 
 def test_each_alert_has_a_runbook_entry():
-    assert set(re.findall(r"^### (Relay\w+)$", MANUAL, re.MULTILINE)) == RULES.keys()
+    assert set(re.findall(r"^## (Relay\w+)$", RUNBOOK, re.MULTILINE)) == RULES.keys()
 
 
 def dashboard_queries():

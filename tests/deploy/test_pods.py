@@ -49,9 +49,9 @@ def shell(script, folder):
 
 
 def runbook(heading):
-    """The shell blocks under a heading of docs/how-to/alerts.md."""
-    page = (ROOT / "docs/how-to/alerts.md").read_text()
-    return re.findall(r"```sh\n(.*?)```", page.split(f"### {heading}\n")[1].split("\n#")[0], re.DOTALL)
+    """The shell blocks under a heading of the pages on alerts and backups."""
+    page = (ROOT / "docs/how-to/alerts.md").read_text() + (ROOT / "docs/how-to/back-up.md").read_text()
+    return re.findall(r"```sh\n(.*?)```", page.split(f"\n## {heading}\n")[1].split("\n#")[0], re.DOTALL)
 
 
 async def test_default_install_streams_a_frame_and_drains(stack, tmp_path):

@@ -10,11 +10,24 @@ from pathlib import Path
 import pytest
 
 from tests.harness.processes import clean_env
-from tests.harness.streams import append, chunk, ending, frames_of, lines, prompt, read, texts_of
+from tests.harness.streams import chunk, ending, frames_of, lines, prompt, read, texts_of
 from tests.harness.tools import ROOT, need, npm_package
 from tests.harness.waiting import PATIENCE
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+INDEX = ROOT / "docs/README.md"
+
+
+def project_files():
+    """Found without git, which a source archive lacks."""
+    made = {line.strip("/") for line in (ROOT / ".gitignore").read_text().split()} | {".git"}
+    for folder, folders, names in os.walk(ROOT):
+        here = Path(folder)
+        folders[:] = [name for name in folders if not any(map((here / name).match, made))]
+        yield from (here / name for name in names if name != ".git")
+
+
+FILES = sorted(project_files())
+PAGES = [path for path in FILES if path.suffix == ".md"]
 
 
 def blocks(page, language):
@@ -48,14 +61,12 @@ def test_the_readme_and_the_pages_on_reading(fresh, run):
     assert '"text":"Hello"' in run("bash", "-ec", blocks("README.md", "sh")[1])
     run(sys.executable, "-c", *blocks("README.md", "python"))
     assert texts_of(read(fresh[1], "hello-python")) == ["Hello, ", "world"]
-    assert run(sys.executable, "-c", *blocks("docs/reading.md", "python")) == "Hello"
-    assert "Agent: Hello\n" in run("bash", "-ec", *blocks("docs/reading.md", "sh"))
-    append(fresh[1], "hello", ending())
-    assert "'stopReason': 'end_turn'" in run(sys.executable, "-c", *blocks("docs/dataworks.md", "python"))
+    assert run(sys.executable, "-c", *blocks("docs/how-to/read.md", "python")) == "Hello"
+    assert "Agent: Hello\n" in run("bash", "-ec", *blocks("docs/how-to/read.md", "sh"))
 
 
 def test_every_way_of_publishing(fresh, run, tmp_path):
-    page = "docs/publishing.md"
+    page = "docs/how-to/publish.md"
     for code in blocks(page, "python"):
         run(sys.executable, "-c", code)
     for code in blocks(page, "sh"):
@@ -76,16 +87,44 @@ def test_every_way_of_publishing(fresh, run, tmp_path):
 
 def test_the_settings_page_is_current():
     made = subprocess.check_output([sys.executable, ROOT / "scripts/settings_page.py"], text=True)
-    assert made == (ROOT / "docs/settings.md").read_text()
+    assert made == (ROOT / "docs/reference/settings.md").read_text()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+
+
+def links(page):
+    """The file and the anchor of each link that stays in the repository."""
+    for path, anchor in re.findall(r"\]\((?!\w+:)([^)#]*)#?([^)]*)\)", prose(page)):
+        yield Path(os.path.normpath(page.parent / path)) if path else page, anchor
+
+
+def leads_somewhere(target, anchor):
+    if not (anchor and target.is_file()):
+        return target.exists() and not anchor
+    headings = re.findall(r"^#+ (.*)", prose(target), re.MULTILINE)
+    return anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / path if path else page
-        assert target.exists(), path
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [
-                re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
-            ]
+    assert [link for link in links(page) if not leads_somewhere(*link)] == []
+
+
+def test_the_index_links_to_every_page():
+    listed = {target for target, _ in links(INDEX)}
+    assert set(INDEX.parent.rglob("*.md")) - listed == {INDEX}
+
+
+def test_every_page_that_a_file_names_exists():
+    """Comments, messages and the chart name pages by their path from the root."""
+    named = {
+        (str(file.relative_to(ROOT)), path, anchor)
+        for file in FILES
+        for path, anchor in re.findall(
+            r"(?<![\w-])(docs/[\w/-]+\.(?:md|svg|png))(?:#([\w-]+))?", file.read_text(errors="replace")
+        )
+    }
+    assert named
+    assert [each for each in named if not leads_somewhere(ROOT / each[1], each[2])] == []

@@ -24,7 +24,7 @@ from tests.harness.waiting import PATIENCE
 from tests.protocol.test_history import messages
 
 BOTH, V1, V2 = {1, 2}, {1}, {2}
-# The table of docs/how-to/publish.md. All else is valid in both.
+# The list in docs/reference/python.md. All else is valid in both.
 ONLY = {"state_update": V2, "stopReason": V1, "tool_call": V1, "plan": V1}
 RESULTS = {"stopReason": "PromptResponse", "outcome": "RequestPermissionResponse"}
 

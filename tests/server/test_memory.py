@@ -22,7 +22,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit a
 
 MIB = 1024 * 1024
 BOUND = 400 * MIB
-"""Of resident memory. docs/security.md states it."""
+"""Of resident memory. docs/reference/limits.md states it."""
 CAP = 640 * MIB
 """Of the data segment, which also counts pages that were never touched. Past it, allocations fail."""
 READERS, SLOW_SENDERS, OVERSIZED = 1000, 200, 10

@@ -1,4 +1,4 @@
-"""Passwords, TLS, and the least privileges that docs/security.md gives a relay and a worker."""
+"""Passwords, TLS, and the least privileges that docs/how-to/redis.md gives a relay and a worker."""
 
 import re
 
@@ -14,7 +14,7 @@ from tests.harness.waiting import eventually
 from tests.harness.watching import Watcher
 
 PASSWORD = "p@ss/w:rd#?%41é"
-PAGE = (ROOT / "docs/security.md").read_text().replace("\\|", "|")
+PAGE = (ROOT / "docs/how-to/redis.md").read_text().replace("\\|", "|")
 USERS = {name: rules.split() for name, rules in re.findall(r"ACL SETUSER (\w+) (.+(?:\n  .+)*)", PAGE)}
 EXTRAS = {use: rules.split() for use, rules in re.findall(r"\| (.+?) \| `(\+.+)` \|", PAGE)}
 
