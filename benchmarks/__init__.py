@@ -1,1 +1,1 @@
-"""Speed and memory, beside Nchan and a hand-written baseline. docs/reference/performance.md explains the method."""
+"""Speed and memory, beside Nchan and a plain baseline. The method: docs/reference/performance.md"""

@@ -1,16 +1,20 @@
 """Resumable streams of agent output. These names are the public API; every other module is private."""
 
-from relay.agents.publishing.blocking import BlockingPublisher, BlockingTurn
-from relay.agents.publishing.publisher import Publisher
-from relay.agents.publishing.turn import Turn
-from relay.agents.workers.prompted import PromptedTurn
-from relay.agents.workers.worker import Worker
-from relay.client.events import End, Event, Frame, Gap, Invalid, Live, Reset
-from relay.client.following import follow
-from relay.protocol.errors import RelayError
-from relay.server.access.grants import Grant
-from relay.server.app import create_app
-from relay.settings import Settings
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from relay.agents.publishing.blocking import BlockingPublisher, BlockingTurn
+    from relay.agents.publishing.publisher import Publisher
+    from relay.agents.publishing.turn import Turn
+    from relay.agents.workers.prompted import PromptedTurn
+    from relay.agents.workers.worker import Worker
+    from relay.client.events import End, Event, Frame, Gap, Invalid, Live, Reset
+    from relay.client.following import follow
+    from relay.protocol.errors import RelayError
+    from relay.server.access.grants import Grant
+    from relay.server.app import create_app
+    from relay.settings import Settings
 
 __all__ = [
     "BlockingPublisher",
@@ -32,3 +36,27 @@ __all__ = [
     "create_app",
     "follow",
 ]
+
+if not TYPE_CHECKING:  # each name loads on first use, so that a publisher imports no server library
+    _HOMES = {
+        "agents.publishing.blocking": ("BlockingPublisher", "BlockingTurn"),
+        "agents.publishing.publisher": ("Publisher",),
+        "agents.publishing.turn": ("Turn",),
+        "agents.workers.prompted": ("PromptedTurn",),
+        "agents.workers.worker": ("Worker",),
+        "client.events": ("End", "Event", "Frame", "Gap", "Invalid", "Live", "Reset"),
+        "client.following": ("follow",),
+        "protocol.errors": ("RelayError",),
+        "server.access.grants": ("Grant",),
+        "server.app": ("create_app",),
+        "settings": ("Settings",),
+    }
+
+    def __getattr__(name: str) -> object:
+        for module, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(f"relay.{module}"), name)
+        raise AttributeError(f"module 'relay' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,4 +1,4 @@
-"""Every setting, declared once. Flags, environment variables and docs/reference/settings.md come from here."""
+"""Every setting, declared once. Flags, environment variables and the page of settings come from here."""
 
 import dataclasses
 import math

@@ -1,29 +1,45 @@
 """The `relay` command: argument parsing and terminal output only."""
 
+from importlib import import_module
+
 import click
 
-from relay.cli import demo, publish, serve, sessions, tail, tap, token, worker
+# Each command's module, and its line in --help. Only the command that runs is imported.
+_COMMANDS = {
+    "delete": ("sessions", "Erase a session."),
+    "demo": ("demo", "Run a relay on this machine with a demo agent to talk to."),
+    "inspect": ("sessions", "Show a session's turn, lease and size."),
+    "publish": ("publish", "Append frames from FILE or standard input, as they come."),
+    "serve": ("serve", "Run one replica."),
+    "sessions": ("sessions", "List sessions, last updated first."),
+    "tail": ("tail", "Show a session's conversation, reconnecting as needed."),
+    "tap": ("tap", "Run a stdio ACP agent for an editor, and record its sessions."),
+    "token": ("token", "Mint a token with the relay's secret."),
+    "worker": ("worker", "Serve a pool's prompts with a stdio ACP agent."),
+}
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = getattr(import_module(f"relay.cli.{_COMMANDS[cmd_name][0]}"), cmd_name)
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, summary) for name, (_, summary) in _COMMANDS.items()])
+
+
+@click.group(
+    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+)
 @click.version_option(package_name="acp-relay")
 def main() -> None:
     """Resumable streams of agent output: ACP frames in Redis, out over SSE.
 
     Every setting is a flag and a RELAY_* environment variable.
     """
-
-
-for command in (
-    serve.serve,
-    demo.demo,
-    publish.publish,
-    tail.tail,
-    tap.tap,
-    worker.worker,
-    sessions.sessions,
-    sessions.inspect,
-    sessions.delete,
-    token.token,
-):
-    main.add_command(command)

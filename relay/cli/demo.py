@@ -13,9 +13,9 @@ from rich.console import Console
 from relay.agents.demo import POOL, answer, introduce
 from relay.agents.publishing.publisher import Publisher
 from relay.agents.workers.worker import Worker
-from relay.cli.conversation import Conversation
 from relay.cli.options import with_settings
 from relay.cli.serve import server_with_redis
+from relay.cli.transcript import Transcript
 from relay.client.events import Frame
 from relay.client.following import follow
 from relay.client.http import Api
@@ -72,18 +72,18 @@ async def _show(url: str) -> None:
 
 
 async def _read_with_a_cut(url: str, session: str, console: Console) -> None:
-    conversation, seen = Conversation(console), list[Frame]()
+    transcript, seen = Transcript(console), list[Frame]()
     async with contextlib.aclosing(aiter(follow(url, session))) as events:
         async for event in events:
-            conversation.show(event)
+            transcript.show(event)
             seen += [event] if isinstance(event, Frame) else []
             if len(seen) == _CUT_AFTER_FRAMES:
                 break
-    conversation.line(f"-- connection cut after offset {seen[-1].offset}; the agent writes on --", "red")
+    transcript.line(f"-- connection cut after offset {seen[-1].offset}; the agent writes on --", "red")
     await asyncio.sleep(1)
-    conversation.line(f"-- resumed with Last-Event-ID: {seen[-1].offset} --", "green")
+    transcript.line(f"-- resumed with Last-Event-ID: {seen[-1].offset} --", "green")
     async for event in follow(url, session, after=seen[-1].offset, until="idle"):
-        conversation.show(event)
+        transcript.show(event)
         seen += [event] if isinstance(event, Frame) else []
     stored = [event async for event in follow(url, session, until="now") if isinstance(event, Frame)]
     if seen != stored:

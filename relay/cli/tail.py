@@ -7,9 +7,9 @@ from typing import Any
 import click
 from rich.console import Console
 
-from relay.cli.conversation import Conversation, notice
 from relay.cli.options import with_settings
 from relay.cli.terminal import printable
+from relay.cli.transcript import Transcript, notice
 from relay.client.events import End, Frame
 from relay.client.following import follow
 from relay.client.http import token_of
@@ -43,17 +43,17 @@ def tail(settings: Settings, session: str, as_json: bool, **query: Any) -> None:
 
 
 async def _show(events: follow, as_json: bool) -> bool:
-    conversation = Conversation(Console())
+    transcript = Transcript(Console())
     complete = False
     try:
         async for event in events:
             complete = isinstance(event, End) and notice(event) is None
             if not as_json:
-                conversation.show(event)
+                transcript.show(event)
             elif isinstance(event, Frame):
                 click.echo(printable(event.data).encode())
             elif text := notice(event):
                 click.echo(printable(text), err=True)
     finally:
-        conversation.finish()
+        transcript.finish()
     return complete

@@ -6,12 +6,14 @@ from itertools import groupby
 
 import msgspec
 
-from relay.protocol import jsontext, turns
+from relay.protocol import turns
 from relay.protocol.compaction import Compactor
+from relay.protocol.conversation.fold import Conversation
+from relay.protocol.conversation.items import Ending, Message, Tool
 from relay.protocol.entries import Entry
 from relay.protocol.jsontext import member
 
-_ROLES = {"user_message": "user", "agent_message": "assistant"}
+_ROLES = {"user": "user", "agent": "assistant"}
 _MADE_UP = re.compile(r"~[\w-]{8}")
 
 
@@ -37,11 +39,12 @@ class History:
     def __init__(self, max_chars: int, *, tools: bool = False) -> None:
         """With `tools`, each tool call's title is a line of the agent's message."""
         self._max_chars, self._tools = max_chars, tools
-        self._compactor = Compactor()
+        self._compactor, self._conversation = Compactor(), Conversation()
         self._parts: list[_Part] = []
         self._chars = self._prompted = self._turn = self._exchange = 0
         self._trimmed: int | None = None
         self._apart = False
+        self._titles: dict[str, str] = {}
 
     def add(self, entries: Iterable[Entry]) -> None:
         for entry in self._compactor.add(filter(self._has_its_start, entries)):
@@ -68,28 +71,26 @@ class History:
     def _read(self, entry: Entry) -> None:
         if abs(entry.turn) != self._turn:
             self._turn, self._exchange = abs(entry.turn), self._exchange + 1
-        if entry.mark not in (turns.PROMPT, turns.CONTENT):
-            self._apart |= entry.mark == turns.END
+        if entry.mark in (turns.HOLE, turns.INVALID):
             return
-        params = member(jsontext.loads(entry.frame), "params")
-        update = member(params, "update")
-        kind = str(member(update, "sessionUpdate"))
-        role = _ROLES.get(kind.removesuffix("_chunk"))
-        if entry.mark == turns.PROMPT:
-            self._prompted, self._apart = entry.turn, True
-            self._say("user", None, text_of(member(params, "prompt")))
-        elif role == "user" and entry.turn == self._prompted != 0:
-            pass  # an agent's echo of the prompt
-        elif role and (content := member(update, "content")) is not None:
-            message_id = member(update, "messageId")
-            if kind in _ROLES:  # a whole message replaces what there was of it
-                self._forget(message_id)
-            self._say(role, None if is_made_up(message_id) else message_id, text_of(content, ""))
-        elif kind.startswith("tool_call"):
+        item, said, replaces = self._conversation.add(int(entry.position), entry.frame)
+        if isinstance(item, Ending):
+            self._apart, self._titles = True, {}
+            self._conversation.forget()
+        elif isinstance(item, Tool):
             self._apart = True
-            if self._tools and (title := member(update, "title")):
-                self._say("assistant", None, f"[Tool call: {title}]")
-                self._apart = True
+            if self._tools and item.title != self._titles.get(item.key, ""):
+                self._say("assistant", None, f"[Tool call: {item.title}]")
+                self._apart, self._titles[item.key] = True, item.title
+        elif entry.mark == turns.PROMPT:
+            self._prompted, self._apart = entry.turn, True
+            self._say("user", None, text_of(said))
+        elif isinstance(item, Message) and (role := _ROLES.get(item.type)):
+            if role == "user" and entry.turn == self._prompted != 0:
+                return  # an agent's rewording of the prompt
+            if replaces:
+                self._forget(item.message_id)
+            self._say(role, None if is_made_up(item.message_id) else item.message_id, text_of(said, ""))
 
     def _say(self, role: str, message_id: object, text: str) -> None:
         if not text:
@@ -137,7 +138,7 @@ def _end_of(parts: list[_Part], chars: int) -> list[_Part]:
 def text_of(content: object, separator: str = "\n\n") -> str:
     """The text of ACP content blocks. A block with none is named in brackets."""
     texts = []
-    for block in content if isinstance(content, list) else [content]:
+    for block in content if isinstance(content, list | tuple) else [content]:
         text = member(block, "text") if member(block, "type") == "text" else member(block, "resource", "text")
         texts.append(text if isinstance(text, str) else f"[{member(block, 'uri') or member(block, 'type')}]")
     return separator.join(texts)

@@ -1,0 +1,124 @@
+"""A session's events as a conversation on a terminal."""
+
+import json
+
+from rich.console import Console
+
+from relay.cli.terminal import printable
+from relay.client.events import End, Event, Frame, Gap, Invalid, Reset
+from relay.protocol.conversation.fold import Conversation
+from relay.protocol.conversation.items import Ending, Message, Object, Request, Tool, object_or_empty
+from relay.protocol.jsontext import member
+
+_SPEAKERS = {
+    "user": ("You", "bold"),
+    "agent": ("Agent", ""),
+    "thought": ("Thought", "dim"),
+}
+_ASKED_FOR = ("now", "idle", "turn", "closed")
+
+
+def notice(event: Event) -> str | None:
+    """What a reader must be told, whatever the format."""
+    match event:
+        case Gap(after, through):
+            return f"gap: the frames after offset {after}, through {through}, are gone"
+        case Reset():
+            return "reset: disregard the above; the session follows from its start"
+        case Invalid(offset, reason):
+            return f"entry {offset} is no frame: {reason}"
+        case End(reason) if reason not in _ASKED_FOR:
+            return f"the stream ended: {reason}"
+    return None
+
+
+class Transcript:
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._speaker = ""
+        self._half = ""
+        self._conversation = Conversation()
+
+    def show(self, event: Event) -> None:
+        if isinstance(event, Frame):
+            self._frame(event)
+        elif text := notice(event):
+            self.line(f"[{text}]", "yellow")
+        if isinstance(event, Reset):
+            self._conversation = Conversation()
+
+    def line(self, text: str, style: str = "") -> None:
+        self.finish()
+        self._write(" ".join(text.split()) + "\n", style)
+
+    def finish(self) -> None:
+        """End the line that a speaker is in."""
+        if self._speaker:
+            self._write(self._half + "\n")
+        self._speaker = self._half = ""
+
+    def _frame(self, frame: Frame) -> None:
+        plan, message, update = self._conversation.plan, frame.message, frame.update or {}
+        item, said, _ = self._conversation.add(frame.offset, frame.data.encode())
+        if isinstance(item, Ending):
+            self._conversation.forget()
+        match item:
+            case Message(prompt=True) if update:
+                pass  # v2 echoes the prompt
+            case Message():
+                if item.prompt:
+                    self.finish()
+                self._say(item.type, "".join(map(_text, said)))
+            case Tool() if update["sessionUpdate"] == "tool_call" or "status" in update:
+                self.line(f"Tool: {_title(item)} ({item.status})", "cyan")
+            case Request(open=True):
+                self._ask(message["method"], object_or_empty(message.get("params")))
+            case Ending(error=None):
+                self.line(f"[stop: {item.stop_reason}]", "green")
+            case _ if (error := message.get("error")) is not None:
+                reason = member(error, "data", "reason")
+                self.line(
+                    f"[error: {member(error, 'message') or ''}{f' ({reason})' if reason else ''}]", "red"
+                )
+            case _ if outcome := member(message, "result", "outcome"):
+                self.line(f"Answer: {member(outcome, 'optionId') or member(outcome, 'outcome')}", "magenta")
+            case _ if message.get("method") == "session/cancel":
+                self.line("[cancel requested]", "dim")
+            case _ if self._conversation.plan is not plan:
+                for step in self._conversation.plan:
+                    self.line(f"Plan: {step['content']} ({step['status']})", "blue")
+
+    def _ask(self, method: str, params: Object) -> None:
+        if method == "session/request_permission":
+            call = object_or_empty(params.get("toolCall"))
+            known = self._conversation.tool(call.get("toolCallId"))
+            title = (
+                params.get("title")
+                or call.get("title")
+                or (_title(known) if known else call.get("toolCallId"))
+            )
+            self.line(f"Permission? {title!s:.200}", "magenta")
+        elif method == "elicitation/create":
+            self.line(f"Question: {params.get('message', '')}", "magenta")
+
+    def _say(self, speaker: str, text: str) -> None:
+        label, style = _SPEAKERS[speaker]
+        if speaker != self._speaker:
+            self.finish()
+            self._write(f"{label}: ", f"bold {style}")
+            self._speaker = speaker
+        # A chunk may end in half an emoji. A round trip through JSON joins the halves.
+        text = json.loads(json.dumps(self._half + text)) if self._half else text
+        text, self._half = (text[:-1], text[-1]) if "\ud800" <= text[-1:] <= "\udbff" else (text, "")
+        self._write(text.replace("\r\n", "\n"), style)
+
+    def _write(self, text: str, style: str = "") -> None:
+        self._console.out(printable(text), style=style or None, end="", highlight=False)
+
+
+def _title(tool: Tool) -> str:
+    return (tool.title or tool.tool_call_id)[:200]
+
+
+def _text(block: Object) -> str:
+    return str(block["text"]) if "text" in block else f"[{block.get('type', '?')}]"

@@ -1,0 +1,188 @@
+"""The one fold from frames to a conversation's items. `reduce` in the JavaScript client is its twin."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+from relay.protocol import frames, jsontext, turns
+from relay.protocol.conversation.items import (
+    Ending,
+    Item,
+    Message,
+    Object,
+    Request,
+    Tool,
+    Update,
+    object_or_empty,
+    objects_in,
+    string_or,
+)
+from relay.protocol.jsontext import member
+
+_SPEAKERS = {"user_message": "user", "agent_message": "agent", "agent_thought": "thought"}
+_INFO = re.compile("(available_commands|config_option|current_mode|session_info|usage)_update")
+
+T = TypeVar("T", bound=Item)
+
+
+class Change(NamedTuple):
+    """What one frame did, for those who show a conversation as it grows."""
+
+    item: Item | None = None
+    """The item that it added or changed."""
+    said: Sequence[Object] = ()
+    """The content that it brought to a message."""
+    replaces: bool = False
+    """Whether that content stands in place of what the message had."""
+
+
+class Conversation:
+    def __init__(self) -> None:
+        self.plan: list[Object] = []
+        self.info: dict[str, Object] = {}
+        """The latest of each kind of update about the session, such as `usage_update`."""
+        self._items: list[Item] = []
+        self._pending: list[tuple[str, Request]] = []
+        self._ledger = turns.Ledger()
+        self._turn: int | None = None
+        self._ending: Ending | None = None
+
+    @property
+    def items(self) -> list[Item]:
+        for item in self._items:
+            if isinstance(item, Message):
+                item.join()
+        return self._items
+
+    @property
+    def running(self) -> bool:
+        return self._ledger.turn > 0
+
+    def forget(self) -> None:
+        """Let go of what came before the last ending."""
+        if self._ending:
+            del self._items[: self._items.index(self._ending)]
+
+    def tool(self, call_id: object, *, in_turn: bool = False) -> Tool | None:
+        name = _as_text(call_id)
+        return self._find(Tool, lambda tool: tool.tool_call_id == name, in_turn=in_turn)
+
+    def add(self, offset: int, data: bytes) -> Change:
+        marked, frame, key = frames.parse(data, frames.NO_LIMITS), jsontext.loads(data), str(offset)
+        (mark, request_id), was_running = self._ledger.resolve(marked), self.running
+        # After an announced turn, content is a straggler or a replay, and starts none.
+        if not (mark == turns.CONTENT and self._ending and self._ending.turn):
+            self._ledger.fold(marked, offset)
+        if mark in turns.STARTS:
+            self._turn = self._turn or offset
+        if mark == turns.PROMPT:
+            content = objects_in(member(frame, "params", "prompt"))
+            return Change(self._put(Message("user", key, None, content, "", prompt=True)), content)
+        if mark == turns.ASK:
+            self._pending.append((request_id, request := Request("request", key, frame, True, None)))
+            return Change(self._put(request))
+        if mark == turns.ANSWER:
+            return Change(self._close(request_id, frame.get("result")))
+        if mark == turns.END and (was_running or self._items[-1:] != [self._ending]):
+            self._close(None, None)
+            self._ending, self._turn = Ending("ending", key, self._turn, *_outcome(frame)), None
+            return Change(self._put(self._ending))
+        update = object_or_empty(member(frame, "params", "update"))
+        if frame.get("method") == "session/update" and isinstance(update.get("sessionUpdate"), str):
+            return self._update(key, update)
+        return Change()
+
+    def _update(self, key: str, update: Object) -> Change:
+        kind: str = update["sessionUpdate"]
+        if speaker := _SPEAKERS.get(kind.removesuffix("_chunk")):
+            blank = Message(speaker, key, string_or(update.get("messageId"), None), [], "")
+            return self._replace(blank, update) if kind in _SPEAKERS else self._grow(blank, update)
+        if kind in ("tool_call", "tool_call_update", "tool_call_content_chunk"):
+            # Agents reuse ids from turn to turn, but a call may also finish after its turn.
+            call_id = update.get("toolCallId")
+            tool = self.tool(call_id, in_turn=kind == "tool_call")
+            tool = tool or self._put(Tool("tool", key, _as_text(call_id), "", "other", "pending", [], []))
+            tool.update(update)
+            return Change(tool)
+        if kind in ("plan", "plan_removed"):
+            self.plan = _plan(update) if kind == "plan" else []
+        elif kind == "plan_update" and member(update, "plan", "type") == "items":
+            self.plan = _plan(update["plan"])
+        elif _INFO.fullmatch(kind):
+            self.info[kind] = self.info.get(kind, {}) | update
+        elif kind != "state_update":
+            return Change(self._put(Update("update", key, update)))
+        return Change()
+
+    def _grow(self, blank: Message, update: Object) -> Change:
+        def is_same(item: Message) -> bool:
+            return (item.type, item.message_id) == (blank.type, blank.message_id) and not item.prompt
+
+        # An update of an unknown kind must not split a sentence.
+        last = self._find(Item, lambda item: not isinstance(item, Update))
+        previous, block = last if isinstance(last, Message) else None, update.get("content")
+        if not isinstance(block, dict) or (
+            blank.type == "user" and previous and previous.is_echoed_by(block)
+        ):
+            return Change()
+        message = previous if previous and is_same(previous) else None
+        if blank.message_id is not None:
+            message = self._find(Message, is_same, in_turn=True)
+        message = message or self._put(blank)
+        message.grow(block)
+        return Change(message, [block])
+
+    def _replace(self, blank: Message, update: Object) -> Change:
+        """ACP v2 sends whole messages. The user's first one is the prompt."""
+        message, name = None, (blank.type, blank.message_id)
+        if blank.message_id is not None:
+            message = self._find(Message, lambda item: (item.type, item.message_id) == name)
+        if not message and blank.type == "user":
+            message = self._find(Message, lambda item: item.prompt and item.message_id is None, in_turn=True)
+        replaces, message = bool(message), message or self._put(blank)
+        message.message_id = blank.message_id
+        if "content" not in update:
+            return Change(message)
+        message.replace(objects_in(update["content"]))
+        return Change(message, message.content, replaces)
+
+    def _close(self, request_id: str | None, result: object) -> Request | None:
+        """Close the requests with that id, or all."""
+        closed = [request for key, request in self._pending if request_id in (key, None)]
+        for request in closed:
+            request.open, request.result = False, result
+        self._pending = [each for each in self._pending if each[1].open]
+        return closed[-1] if closed else None
+
+    def _put(self, item: T) -> T:
+        self._items.append(item)
+        return item
+
+    def _find(self, kind: type[T], matches: Callable[[T], bool], *, in_turn: bool = False) -> T | None:
+        for item in reversed(self._items):
+            if in_turn and item is self._ending:
+                break
+            if isinstance(item, kind) and matches(item):
+                return item
+        return None
+
+
+def _as_text(value: object) -> str:
+    return value if isinstance(value, str) else jsontext.dumps(value).decode()
+
+
+def _outcome(frame: Object) -> tuple[str, Object | None]:
+    if "method" in frame:
+        return string_or(member(frame, "params", "update", "stopReason"), "end_turn"), None
+    if (error := frame.get("error")) is None:
+        return string_or(member(frame, "result", "stopReason"), "other"), None
+    message = string_or(member(error, "message"), jsontext.dumps(error).decode())
+    return string_or(member(error, "data", "reason"), "error"), object_or_empty(error) | {"message": message}
+
+
+def _plan(plan: Object) -> list[Object]:
+    return [
+        step
+        | {"content": string_or(step.get("content"), ""), "status": string_or(step.get("status"), "pending")}
+        for step in objects_in(plan.get("entries"))
+    ]

@@ -1,0 +1,112 @@
+"""What a conversation is made of. `msgspec.to_builtins` of an item is the JavaScript client's item.
+
+The relay checks only that a frame is JSON-RPC, so any member may hold anything.
+"""
+
+from itertools import groupby
+from typing import Any
+
+import msgspec
+
+Object = dict[str, Any]
+
+
+def object_or_empty(value: object) -> Object:
+    return value if isinstance(value, dict) else {}
+
+
+def objects_in(value: object) -> list[Object]:
+    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
+
+
+def string_or(value: object, fallback: Any) -> Any:
+    return value if isinstance(value, str) else fallback
+
+
+def is_text(block: Object) -> bool:
+    return block.get("type") == "text" and isinstance(block.get("text"), str)
+
+
+class Item(msgspec.Struct, rename="camel", omit_defaults=True, eq=False):
+    type: str
+    key: str
+    """The offset of its first frame."""
+
+
+class Message(Item, dict=True):
+    """Of the type `user`, `agent` or `thought`. `content` and `text` are whole only after `join`."""
+
+    message_id: str | None
+    content: list[Object]
+    text: str
+    prompt: bool = False
+
+    def __post_init__(self) -> None:
+        self.replace(self.content)
+
+    def replace(self, content: list[Object]) -> None:
+        self._chunks: list[Object] = []
+        self.content, self.text = content, ""
+        for block in filter(is_text, content):
+            self.text = f"{self.text}\n\n{block['text']}" if self.text else block["text"]
+
+    def grow(self, block: Object) -> None:
+        self._chunks.append(block)  # to join at once would copy a long text for each chunk
+
+    def join(self) -> None:
+        if self._chunks:
+            content = self.content[:-1]
+            for are_texts, blocks in groupby(self.content[-1:] + self._chunks, is_text):
+                run = list(blocks)
+                content += [{**run[0], "text": "".join(each["text"] for each in run)}] if are_texts else run
+            self.replace(content)
+
+    def is_echoed_by(self, block: Object) -> bool:
+        """Some agents say the prompt back."""
+        if is_text(block):
+            return self.prompt and block["text"] in self.text
+        return self.prompt and any(each.get("type") == block.get("type") for each in self.content)
+
+
+class Tool(Item):
+    tool_call_id: str
+    title: str
+    kind: str
+    status: str
+    content: list[Object]
+    locations: list[Object]
+    raw_input: Any = None
+    raw_output: Any = None
+
+    def update(self, update: Object) -> None:
+        if update["sessionUpdate"] == "tool_call_content_chunk":
+            self.content += objects_in([update.get("content")])
+            return
+        self.title = string_or(update.get("title"), self.title) or string_or(update.get("name"), "")
+        self.kind = string_or(update.get("kind"), self.kind)
+        self.status = string_or(update.get("status"), self.status)
+        for name in ("content", "locations"):
+            if isinstance(update.get(name), list):
+                setattr(self, name, objects_in(update[name]))
+        for name, member in (("raw_input", "rawInput"), ("raw_output", "rawOutput")):
+            if update.get(member) is not None:
+                setattr(self, name, update[member])
+
+
+class Request(Item):
+    request: Object
+    open: bool
+    result: Any
+
+
+class Ending(Item):
+    turn: int | None
+    """The turn's id, if it had a prompt or was announced."""
+    stop_reason: str
+    error: Object | None
+
+
+class Update(Item):
+    """Of a kind that has no item of its own."""
+
+    update: Object

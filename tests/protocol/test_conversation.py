@@ -1,0 +1,113 @@
+"""The Python fold and the JavaScript reducer give the same conversation."""
+
+import json
+import random
+import re
+import subprocess
+
+import msgspec
+
+from relay.protocol import frames
+from relay.protocol.conversation.fold import Conversation
+from tests.harness import transcripts
+from tests.harness.streams import ask, call, chunk, ending, error, lines, prompt, result, update
+from tests.harness.tools import ROOT, need
+
+CLIENT = ROOT / "relay/server/web/client"
+REDUCE = """
+import { readFileSync } from "node:fs";
+const { emptyConversation, reduce } = await import(process.argv[1]);
+const conversations = JSON.parse(readFileSync(0)).map((frames) => {
+  const events = frames.map((frame, at) => ({ type: "frame", id: `${at + 1}`, offset: at + 1, frame }));
+  const { items, plan, info, running } = events.reduce(reduce, emptyConversation);
+  return { items, plan, info, running };
+});
+console.log(JSON.stringify(conversations));
+"""
+
+
+def fold(log):
+    conversation = Conversation()
+    for offset, frame in enumerate(log, 1):
+        conversation.add(offset, lines([frame]))
+    return conversation
+
+
+def assert_twins_agree(logs):
+    command = [need("node"), "--input-type=module", "-e", REDUCE, CLIENT / "conversation.js"]
+    done = subprocess.run(command, input=json.dumps(logs), capture_output=True, text=True, check=True)
+    for log, expected in zip(logs, json.loads(done.stdout), strict=True):
+        ours = {name: getattr(fold(log), name) for name in expected}
+        assert json.loads(json.dumps(msgspec.to_builtins(ours))) == expected, log
+
+
+def any_frame(rng):
+    def some(**choices):
+        return {name: rng.choice(values) for name, values in choices.items() if rng.random() < 0.7}
+
+    def text(words):
+        return {"type": "text", "text": words}
+
+    number = rng.randint(1, 3)
+    blocks = [
+        text("go"),
+        text("b"),
+        text(""),
+        {"type": "image", "data": "AA"},
+        {"type": "text", "text": 7},
+        None,
+    ]
+    speaker = rng.choice(["user_message", "agent_message", "agent_message", "agent_thought"])
+    steps = [{"content": "a", "status": "completed"}, {"content": 7}, None]
+    tool = some(
+        toolCallId=["t", "u", 7],
+        title=["Read", "", None],
+        name=["read"],
+        status=["completed", 7],
+        content=[blocks, text("out"), None],
+        rawInput=[{"path": "a"}, None, 0],
+    )
+    return rng.choice(
+        [
+            *[update(f"{speaker}_chunk", content=rng.choice(blocks), **some(messageId=["m", "n", 7]))] * 6,
+            *[update(speaker, **some(messageId=["m", "n"], content=[blocks, [text("go")], None]))] * 2,
+            *[update(rng.choice(["tool_call", "tool_call_update", "tool_call_content_chunk"]), **tool)] * 3,
+            update(rng.choice(["plan", "plan_removed"]), **some(entries=[steps, 7])),
+            update("plan_update", plan=some(type=["items", "file"], entries=[steps])),
+            update(rng.choice(["usage_update", "novel"]), **some(used=[1, 2], size=[9])),
+            update("state_update", **some(state=["running", "idle", "idle"], stopReason=["refusal"])),
+            *[prompt("go", id=number), ending(id=number), ask(number), call(number), error(number)],
+            {**error(number), "error": rng.choice(["bad", {"data": {"reason": "worker_lost"}}])},
+            result(number, **some(outcome=[{"outcome": "cancelled"}], messageId=["m"])),
+        ]
+    )
+
+
+def test_the_twins_agree_on_any_frames():
+    rng = random.Random(1)
+    assert_twins_agree([[any_frame(rng) for _ in range(rng.randint(1, 25))] for _ in range(2000)])
+
+
+@transcripts.each()
+def test_the_twins_agree_on_real_agents_output(transcript):
+    assert_twins_agree([transcripts.frames(transcript)])
+
+
+def test_the_twins_take_the_same_methods_for_the_clients():
+    pattern = re.search(r"/\^(.*)\$/;", (CLIENT / "frames.js").read_text())[1]
+    ours = {*frames._CLIENT_METHODS, "session/prompt", "session/cancel"}
+    assert all(re.fullmatch(pattern, method) for method in ours)
+    assert len(ours) == pattern.count("|") + 1
+
+
+def test_a_change_says_what_its_frame_brought():
+    conversation = fold([prompt("go"), chunk("a")])
+    item, said, replaces = conversation.add(3, lines([chunk("b")]))
+    assert (item.key, said, replaces) == ("2", [{"type": "text", "text": "b"}], False)
+    assert [each.text for each in conversation.items] == ["go", "ab"]
+
+
+def test_finished_turns_can_be_forgotten():
+    conversation = fold([prompt("one"), chunk("a"), ending(), prompt("two")])
+    conversation.forget()
+    assert [item.key for item in conversation.items] == ["3", "4"]
