@@ -83,17 +83,18 @@ function changesByFrame({ id: key, offset, frame }, conversation) {
 function changesByResponse(frame, ending, { items, pending, calls }) {
   const sender = senderOf(frame);
   const answered = ({ id }) => id === frame.id;
-  const call = calls.find(answered);
-  if (ending && (sender || call?.ownsTurn || !(call || pending.some(answered)))) return null;
-  if (call && !call.ownsTurn && sender !== "client") return { calls: calls.filter((each) => each !== call) };
+  const call = calls.find((each) => answered(each) && !each.ownsTurn);
+  const isPrompts = calls.some((each) => answered(each) && each.ownsTurn);
+  if (ending && (sender || isPrompts || !(call || pending.some(answered)))) return null;
+  if (call && sender !== "client") return { calls: calls.filter((each) => each !== call) };
   if (sender === "agent") return {};
   return { items: closeRequests(items, answered, frame.result), pending: pending.filter((ask) => !answered(ask)) };
 }
 
 function addCall(calls, frame, ownsTurn) {
   const { id, method } = frame;
-  if (!isCall(frame) || calls.some((call) => call.ownsTurn && call.id === id)) return calls;
-  const all = [...calls.filter((call) => call.id !== id), { id, method, ownsTurn }];
+  if (!isCall(frame)) return calls;
+  const all = [...calls.filter((call) => call.ownsTurn || call.id !== id), { id, method, ownsTurn }];
   return all.filter((call, place) => call.ownsTurn || place >= all.length - MAX_CALLS);
 }
 
