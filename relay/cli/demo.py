@@ -31,7 +31,7 @@ def demo(settings: Settings) -> None:
     """Run a relay on this machine with a demo agent to talk to, and show a stream cut and resumed."""
     # Only what the demo has flags for: credentials in the environment would lock its own reader out.
     redis = {name: getattr(settings, name) for name in FIELDS if about(name).group == "redis"}
-    local = Settings(port=settings.port, drain_delay=0, drain_seconds=0, **redis)
+    local = Settings(port=settings.port, drain_delay=0, drain_seconds=0, max_streams=100, **redis)
     if settings.log_level == "info":
         logging.getLogger("relay").setLevel(logging.WARNING)
     with server_with_redis(local) as server:

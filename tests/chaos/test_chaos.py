@@ -86,7 +86,7 @@ async def test_broken_deduplication_is_reported(broken):
 
 async def test_a_broken_hand_over_from_history_to_live_is_reported(broken):
     right = "known = bisect_right(batch.entries, position, key=_position)"
-    wrong = "return self._send(batch.entries)"
+    wrong = "return self._send(batch.entries, batch)"
     found = await broken("protocol/reading.py", right, wrong, "single", "cut_clients", faults=4)
     assert found["repeated"]
 

@@ -37,7 +37,8 @@ def assert_twins_agree(logs):
     command = [need("node"), "--input-type=module", "-e", REDUCE, CLIENT / "conversation.js"]
     done = subprocess.run(command, input=json.dumps(logs), capture_output=True, text=True, check=True)
     for log, expected in zip(logs, json.loads(done.stdout), strict=True):
-        ours = {name: getattr(fold(log), name) for name in expected}
+        conversation = fold(log)
+        ours = {name: getattr(conversation, name) for name in expected}
         assert json.loads(json.dumps(msgspec.to_builtins(ours))) == expected, log
 
 

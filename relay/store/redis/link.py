@@ -134,6 +134,8 @@ class Link:
                 if not (self.failure or isinstance(error, RedisError | OSError)):
                     logger.exception("The connection to %s failed", self._name)
                 self.fail(error)
+            finally:  # a mounted app gets no shutdown: its event loop just cancels every task
+                await self._connection.disconnect(nowait=True)
 
         self._tasks.append(self._loop.create_task(run()))
 
@@ -141,8 +143,8 @@ class Link:
         await self._connection.connect()  # type: ignore[no-untyped-call]
         await self._connection.send_packed_command(list(map(hiredis.pack_command, _PROBE)), False)
         self._check_server([await self._reply() for _ in _PROBE])
-        if self.failure:  # which may have come while there was no socket to close yet
-            return await self._connection.disconnect(nowait=True)
+        if self.failure:
+            return
         self.connected_at, self._quiet_ticks, written = time.monotonic(), 0, 0.0
         self._start(self._read)
         # On Python 3.11 redis-py can swallow a cancellation, so both loops check the flag.

@@ -7,7 +7,7 @@ import sys
 import httpx
 import pytest
 
-from relay import Worker, follow
+from relay import Frame, Worker, follow
 from relay.protocol import jsontext
 from tests.harness.processes import free_port
 from tests.harness.talking import Chat, choose, new_pool, working
@@ -74,7 +74,8 @@ async def test_integer_too_long_for_python_passes_everywhere(relay, redis, pool,
             [request] = jsontext.loads(relay.http.get(f"/v1/sessions/{chat.session}").text)["pending"]
             await chat.request("POST", "/reply", content=f'{{"id":"{request["id"]}","result":{result}}}')
             events = [event async for event in follow(relay.url, chat.session, until="idle")]
-            assert events[-2].message["result"] == {"stopReason": "end_turn"}
+            last = [event for event in events if isinstance(event, Frame)][-1]
+            assert last.message["result"] == {"stopReason": "end_turn"}
     assert seen[1] == [{"role": "user", "content": "x"}, {"role": "assistant", "content": "allow"}]
     assert events[0].message["params"]["prompt"][0]["_meta"]["n"] == 10**5000 - 1
 

@@ -47,7 +47,7 @@ function isAsk({ id, method }) {
 
 /** Whether the client asks something, and waits for the answer. */
 function isCall({ id, method }) {
-  return id != null && method !== "session/cancel" && CLIENT_METHODS.test(method);
+  return id != null && method !== "session/cancel" && CLIENT_METHODS.test(stringOr(method, ""));
 }
 
 /** Who has sent a response, if it shows: "agent", "client" or null. Each side numbers its own requests. */
