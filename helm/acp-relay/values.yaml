@@ -75,7 +75,7 @@ workers: []
 # The replicas' pods. A replica is one process, so it uses one core at most.
 resources:
   requests: {cpu: 250m, memory: 256Mi}
-  limits: {memory: 512Mi}  # above the 400 MiB that the default limits allow
+  limits: {memory: 768Mi}  # 400 MiB under stalled readers, and room for 20,000 idle ones
 env: []
 envFrom: []
 volumes: []

@@ -6,15 +6,14 @@ local rights = {}
 function rights.denial(commands)
   local asked = {}
   for _, command in ipairs(commands) do
-    local use = command[1] .. ' on ' .. command[2]
-    if not asked[use] then
-      asked[use] = true
+    if command[1] ~= asked[1] or command[2] ~= asked[2] then
+      asked = command
       local words = {unpack(command, 1, math.min(#command, 5))}
       if command[1] == 'XADD' then words[5] = '' end -- asking would copy the frame
       if not redis.acl_check_cmd(unpack(words)) then
         local kind = command[1] == 'SPUBLISH' and 'channel' or 'key'
         return redis.error_reply(string.format(
-          'NORIGHT %s: it needs the command (+%s) and the %s', use, string.lower(command[1]), kind))
+          'NORIGHT %s on %s: it needs the command (+%s) and the %s', command[1], command[2], string.lower(command[1]), kind))
       end
     end
   end

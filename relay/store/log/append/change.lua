@@ -13,7 +13,7 @@ Change.__index = Change
 function Change.begin(log, state, request)
   local due = turns.current(state) > 0 and turns.due_at(state) or math.huge
   local change = {log = log, state = state, request = request, added = {}, endings = {}, due_before = due}
-  change.tail = state:number('tail') or 0
+  change.tail, change.by = state:number('tail') or 0, {writer = request.writer, cancel_ms = request.cancel_ms}
   return setmetatable(change, Change)
 end
 
@@ -29,13 +29,13 @@ end
 
 -- Add a frame {data, mark, key, id}. `stamp` is the entry's `by`. Returns whether it answered a request.
 function Change:add(frame, stamp, announces)
-  local state, request = self.state, self.request
+  local state = self.state
   local prev = #self.added > 0 and digits(self.tail) or find_tail(self)
   self.follows = self.follows or self.tail
   -- By the clock, so that a failover or a delete does not hand out an old offset again.
   self.tail = math.max(clock.us, self.tail + 1)
-  local by = {writer = request.writer, announces = announces, cancel_ms = request.cancel_ms}
-  local answered = turns.fold(state, frame, self.tail, by)
+  self.by.announces = announces
+  local answered = turns.fold(state, frame, self.tail, self.by)
   frame.offset, frame.bytes, frame.prev, frame.turn, frame.stamp = self.tail, #frame.data, prev, state:get('turn') or '0', stamp
   self.added[#self.added + 1] = frame
   if prev == '0' then state:set('first', self.tail) end
