@@ -1,10 +1,12 @@
 import os
+import subprocess
 import uuid
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.harness.processes import Stack
+from tests.harness.tools import ROOT
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -51,3 +53,14 @@ def stack():
 @pytest.fixture
 def session():
     return f"s-{uuid.uuid4().hex[:12]}"
+
+
+@pytest.fixture(scope="session")
+def release_1(shared_stack):
+    """The environment in which Python imports the first release, which is taken from git's history."""
+    packed = subprocess.run(["git", "archive", "21cd18d", "relay"], cwd=ROOT, capture_output=True)
+    if packed.returncode:
+        pytest.skip("this copy has no history")
+    folder = shared_stack.folder()
+    subprocess.run(["tar", "-x"], input=packed.stdout, cwd=folder, check=True)
+    return {"PYTHONPATH": str(folder)}
