@@ -1,6 +1,7 @@
 """A session's events as a conversation on a terminal."""
 
 import json
+from collections.abc import Iterable
 
 from rich.console import Console
 
@@ -38,6 +39,8 @@ class Transcript:
         self._speaker = ""
         self._half = ""
         self._conversation = Conversation()
+        self._prompt = ""
+        self._titles: dict[str, str] = {}
 
     def show(self, event: Event) -> None:
         if isinstance(event, Frame):
@@ -63,18 +66,21 @@ class Transcript:
         if isinstance(item, Ending):
             self._conversation.forget()
         match item:
-            case Message(prompt=True) if update:
-                pass  # v2 echoes the prompt
+            case Message() if not update:
+                self.finish()
+                self._prompt = _text(said)
+                self._say("user", self._prompt)
             case Message():
-                if item.prompt:
-                    self.finish()
-                self._say(item.type, "".join(map(_text, said)))
+                if not (item.prompt and _text(said) == self._prompt):  # v2 echoes the prompt
+                    self._say(item.type, _text(said))
             case Tool() if update["sessionUpdate"] == "tool_call" or "status" in update:
-                self.line(f"Tool: {_title(item)} ({item.status})", "cyan")
+                self.line(f"Tool: {self._title(item.tool_call_id, item.title)} ({item.status})", "cyan")
             case Request(open=True):
                 self._ask(message["method"], object_or_empty(message.get("params")))
             case Ending(error=None):
                 self.line(f"[stop: {item.stop_reason}]", "green")
+            case _ if stop_reason := member(message, "result", "stopReason"):  # of a turn that said nothing
+                self.line(f"[stop: {stop_reason}]", "green")
             case _ if (error := message.get("error")) is not None:
                 reason = member(error, "data", "reason")
                 self.line(
@@ -91,15 +97,15 @@ class Transcript:
     def _ask(self, method: str, params: Object) -> None:
         if method == "session/request_permission":
             call = object_or_empty(params.get("toolCall"))
-            known = self._conversation.tool(call.get("toolCallId"))
-            title = (
-                params.get("title")
-                or call.get("title")
-                or (_title(known) if known else call.get("toolCallId"))
-            )
-            self.line(f"Permission? {title!s:.200}", "magenta")
+            title = self._title(str(call.get("toolCallId")), call.get("title"))
+            self.line(f"Permission? {params.get('title') or title}", "magenta")
         elif method == "elicitation/create":
             self.line(f"Question: {params.get('message', '')}", "magenta")
+
+    def _title(self, call_id: str, title: object) -> str:
+        """A call may be named only in a request, or finish after the conversation has let go of it."""
+        self._titles[call_id] = str(title or self._titles.get(call_id, call_id))[:200]
+        return self._titles[call_id]
 
     def _say(self, speaker: str, text: str) -> None:
         label, style = _SPEAKERS[speaker]
@@ -116,9 +122,5 @@ class Transcript:
         self._console.out(printable(text), style=style or None, end="", highlight=False)
 
 
-def _title(tool: Tool) -> str:
-    return (tool.title or tool.tool_call_id)[:200]
-
-
-def _text(block: Object) -> str:
-    return str(block["text"]) if "text" in block else f"[{block.get('type', '?')}]"
+def _text(blocks: Iterable[Object]) -> str:
+    return "".join(str(each["text"]) if "text" in each else f"[{each.get('type', '?')}]" for each in blocks)

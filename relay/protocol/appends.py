@@ -8,6 +8,9 @@ import msgspec
 
 from relay.protocol.errors import RelayError
 
+WIND_DOWN_BYTES = 1024 * 1024
+"""A full Redis takes an append of up to this size if it ends the running turn."""
+
 _WRITER = re.compile(rb"([0-9a-f]{1,32}) ([1-9][0-9]{0,12})")
 _NUMBER = re.compile(rb"[0-9]{1,16}")
 _MAX_LEASE_MS = 86_400_000

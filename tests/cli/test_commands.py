@@ -101,6 +101,18 @@ def test_publish_names_an_address_that_does_not_answer(session, flag, scheme, ca
     assert done.stderr.endswith(b"0 frames were stored.\n")
 
 
+def test_tail_names_late_tool_calls_and_shows_a_turn_that_said_nothing(relay, session):
+    asked = {**ask(), "params": {"toolCall": {"toolCallId": "b", "title": "Delete"}}}
+    done = [update("tool_call_update", toolCallId=name, status="completed") for name in "ab"]
+    steer = update("user_message", messageId="m", content=[{"type": "text", "text": "!"}])
+    append(relay, session, prompt("go"), steer, update("tool_call", toolCallId="a", title="Test"), asked)
+    append(relay, session, ending(), ending("refusal"), *done)
+    assert run_relay("tail", session, "--url", relay.url, "--until", "now").stdout.decode().splitlines() == [
+        *("You: go!", "Tool: Test (pending)", "Permission? Delete", "[stop: end_turn]", "[stop: refusal]"),
+        *("Tool: Test (completed)", "Tool: Delete (completed)"),
+    ]
+
+
 def test_tail_shows_a_conversation_and_no_control_characters(relay, session):
     thought = update("agent_thought_chunk", content={"type": "text", "text": "Let me look."})
     append(

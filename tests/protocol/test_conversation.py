@@ -70,8 +70,13 @@ def any_frame(rng):
     )
     return rng.choice(
         [
-            *[update(f"{speaker}_chunk", content=rng.choice(blocks), **some(messageId=["m", "n", 7]))] * 6,
-            *[update(speaker, **some(messageId=["m", "n"], content=[blocks, [text("go")], None]))] * 2,
+            *[
+                update(
+                    f"{speaker}_chunk", content=rng.choice([*blocks, blocks]), **some(messageId=["m", "n", 7])
+                )
+            ]
+            * 6,
+            *[update(speaker, **some(messageId=["m", "n"], content=[blocks, text("go"), None]))] * 2,
             *[update(rng.choice(["tool_call", "tool_call_update", "tool_call_content_chunk"]), **tool)] * 3,
             update(rng.choice(["plan", "plan_removed"]), **some(entries=[steps, 7])),
             update("plan_update", plan=some(type=["items", "file"], entries=[steps])),
@@ -109,6 +114,7 @@ def test_a_change_says_what_its_frame_brought():
 
 
 def test_finished_turns_can_be_forgotten():
-    conversation = fold([prompt("one"), chunk("a"), ending(), prompt("two")])
+    conversation = fold([prompt("one"), chunk("a"), ending()])
     conversation.forget()
+    conversation.add(4, lines([prompt("two")]))
     assert [item.key for item in conversation.items] == ["3", "4"]

@@ -79,3 +79,12 @@ def test_roles_alternate_around_tool_calls_and_unanswered_prompts():
 def test_frames_of_any_shape_are_read_without_failing():
     odd = [{**prompt(), "params": None}, update("agent_message_chunk"), update("agent_message", content=[7])]
     assert messages([*odd, ending(), prompt("half \ud83d")])[-1] == ("user", "half \ufffd")
+
+
+def test_text_is_kept_whether_it_comes_as_one_block_or_as_a_list():
+    block = {"type": "text", "text": "a"}
+    log = [{**prompt(), "params": {"prompt": block}}, update("agent_message_chunk", content=[block, block])]
+    assert messages([*log, update("agent_message", messageId="m", content=block)]) == [
+        ("user", "a"),
+        ("assistant", "aa\n\na"),
+    ]

@@ -1,7 +1,7 @@
 """The one fold from frames to a conversation's items. `reduce` in the JavaScript client is its twin."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
 from relay.protocol import frames, jsontext, turns
@@ -13,6 +13,7 @@ from relay.protocol.conversation.items import (
     Request,
     Tool,
     Update,
+    blocks_in,
     object_or_empty,
     objects_in,
     string_or,
@@ -33,7 +34,7 @@ class Change(NamedTuple):
     said: Sequence[Object] = ()
     """The content that it brought to a message."""
     replaces: bool = False
-    """Whether that content stands in place of what the message had."""
+    """Whether that content stands in place of any that the message had."""
 
 
 class Conversation:
@@ -42,6 +43,12 @@ class Conversation:
         self.info: dict[str, Object] = {}
         """The latest of each kind of update about the session, such as `usage_update`."""
         self._items: list[Item] = []
+        self._last: Item | None = None
+        """But for updates of unknown kinds, which must not split a sentence."""
+        self._messages: dict[tuple[str, str | None], Message] = {}
+        self._tools: dict[str, Tool] = {}
+        self._prompts: list[Message] = []
+        """Those of this turn that the agent has not given an id."""
         self._pending: list[tuple[str, Request]] = []
         self._ledger = turns.Ledger()
         self._turn: int | None = None
@@ -59,13 +66,9 @@ class Conversation:
         return self._ledger.turn > 0
 
     def forget(self) -> None:
-        """Let go of what came before the last ending."""
-        if self._ending:
-            del self._items[: self._items.index(self._ending)]
-
-    def tool(self, call_id: object, *, in_turn: bool = False) -> Tool | None:
-        name = _as_text(call_id)
-        return self._find(Tool, lambda tool: tool.tool_call_id == name, in_turn=in_turn)
+        """Let go of the items so far. Call it at an ending, so that no message is cut in two."""
+        del self._items[:-1]
+        self._messages, self._tools = {}, {}
 
     def add(self, offset: int, data: bytes) -> Change:
         marked, frame, key = frames.parse(data, frames.NO_LIMITS), jsontext.loads(data), str(offset)
@@ -76,8 +79,9 @@ class Conversation:
         if mark in turns.STARTS:
             self._turn = self._turn or offset
         if mark == turns.PROMPT:
-            content = objects_in(member(frame, "params", "prompt"))
-            return Change(self._put(Message("user", key, None, content, "", prompt=True)), content)
+            content = blocks_in(member(frame, "params", "prompt"))
+            self._prompts.append(prompt := Message("user", key, None, content, "", prompt=True))
+            return Change(self._put(prompt), content)
         if mark == turns.ASK:
             self._pending.append((request_id, request := Request("request", key, frame, True, None)))
             return Change(self._put(request))
@@ -85,6 +89,7 @@ class Conversation:
             return Change(self._close(request_id, frame.get("result")))
         if mark == turns.END and (was_running or self._items[-1:] != [self._ending]):
             self._close(None, None)
+            self._prompts.clear()
             self._ending, self._turn = Ending("ending", key, self._turn, *_outcome(frame)), None
             return Change(self._put(self._ending))
         update = object_or_empty(member(frame, "params", "update"))
@@ -99,9 +104,11 @@ class Conversation:
             return self._replace(blank, update) if kind in _SPEAKERS else self._grow(blank, update)
         if kind in ("tool_call", "tool_call_update", "tool_call_content_chunk"):
             # Agents reuse ids from turn to turn, but a call may also finish after its turn.
-            call_id = update.get("toolCallId")
-            tool = self.tool(call_id, in_turn=kind == "tool_call")
-            tool = tool or self._put(Tool("tool", key, _as_text(call_id), "", "other", "pending", [], []))
+            tool = self._tools.get(call_id := _as_text(update.get("toolCallId")))
+            if not tool or (kind == "tool_call" and self._is_past(tool)):
+                tool = self._tools[call_id] = self._put(
+                    Tool("tool", key, call_id, "", "other", "pending", [], [])
+                )
             tool.update(update)
             return Change(tool)
         if kind in ("plan", "plan_removed"):
@@ -115,36 +122,29 @@ class Conversation:
         return Change()
 
     def _grow(self, blank: Message, update: Object) -> Change:
-        def is_same(item: Message) -> bool:
-            return (item.type, item.message_id) == (blank.type, blank.message_id) and not item.prompt
-
-        # An update of an unknown kind must not split a sentence.
-        last = self._find(Item, lambda item: not isinstance(item, Update))
-        previous, block = last if isinstance(last, Message) else None, update.get("content")
-        if not isinstance(block, dict) or (
-            blank.type == "user" and previous and previous.is_echoed_by(block)
-        ):
-            return Change()
-        message = previous if previous and is_same(previous) else None
-        if blank.message_id is not None:
-            message = self._find(Message, is_same, in_turn=True)
-        message = message or self._put(blank)
-        message.grow(block)
-        return Change(message, [block])
+        message, said = None, []
+        for block in blocks_in(update.get("content")):
+            last = self._last if isinstance(self._last, Message) else None
+            if blank.type == "user" and last and last.is_echoed_by(block):
+                continue
+            message = last if blank.message_id is None else self._messages.get(blank.name)
+            if not message or message.name != blank.name or message.prompt or self._is_past(message):
+                message = self._messages[blank.name] = self._put(blank)
+            message.grow(block)
+            said.append(block)
+        return Change(message, said)
 
     def _replace(self, blank: Message, update: Object) -> Change:
         """ACP v2 sends whole messages. The user's first one is the prompt."""
-        message, name = None, (blank.type, blank.message_id)
-        if blank.message_id is not None:
-            message = self._find(Message, lambda item: (item.type, item.message_id) == name)
-        if not message and blank.type == "user":
-            message = self._find(Message, lambda item: item.prompt and item.message_id is None, in_turn=True)
-        replaces, message = bool(message), message or self._put(blank)
+        message = None if blank.message_id is None else self._messages.get(blank.name)
+        if not message and blank.type == "user" and self._prompts:
+            message = self._prompts[-1] if blank.message_id is None else self._prompts.pop()
+        message = self._messages[blank.name] = message or self._put(blank)
         message.message_id = blank.message_id
         if "content" not in update:
             return Change(message)
-        message.replace(objects_in(update["content"]))
-        return Change(message, message.content, replaces)
+        message.replace(blocks_in(update["content"]))
+        return Change(message, message.content, replaces=True)
 
     def _close(self, request_id: str | None, result: object) -> Request | None:
         """Close the requests with that id, or all."""
@@ -156,15 +156,11 @@ class Conversation:
 
     def _put(self, item: T) -> T:
         self._items.append(item)
+        self._last = self._last if isinstance(item, Update) else item
         return item
 
-    def _find(self, kind: type[T], matches: Callable[[T], bool], *, in_turn: bool = False) -> T | None:
-        for item in reversed(self._items):
-            if in_turn and item is self._ending:
-                break
-            if isinstance(item, kind) and matches(item):
-                return item
-        return None
+    def _is_past(self, item: Item) -> bool:
+        return self._ending is not None and int(item.key) < int(self._ending.key)
 
 
 def _as_text(value: object) -> str:

@@ -19,6 +19,11 @@ def objects_in(value: object) -> list[Object]:
     return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
 
 
+def blocks_in(content: object) -> list[Object]:
+    """Agents send one block where ACP has a list, and the other way round."""
+    return objects_in(content if isinstance(content, list) else [content])
+
+
 def string_or(value: object, fallback: Any) -> Any:
     return value if isinstance(value, str) else fallback
 
@@ -43,6 +48,10 @@ class Message(Item, dict=True):
 
     def __post_init__(self) -> None:
         self.replace(self.content)
+
+    @property
+    def name(self) -> tuple[str, str | None]:
+        return self.type, self.message_id
 
     def replace(self, content: list[Object]) -> None:
         self._chunks: list[Object] = []

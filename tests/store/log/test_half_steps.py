@@ -96,6 +96,18 @@ async def test_a_writer_whose_frames_a_full_redis_refuses_still_hears_the_user(l
     assert outcome(frames_of(read(relay, session))[-1]) == ("end_turn" if verb == "reply" else "cancelled")
 
 
+@pytest.mark.parametrize("through", ["redis", "relay"])
+async def test_a_full_redis_takes_an_ending_with_thousands_of_tokens_before_it(limited, session, through):
+    redis, relay, _ = limited
+    url = redis.url if through == "redis" else relay.url
+    async with Publisher(url, publish_timeout=10) as publisher, publisher.turn(session) as turn:
+        await turn.flush()
+        redis.client.config_set("maxmemory", 1)
+        for _ in range(4000):
+            await turn.text("a")
+    assert texts_of(read(relay, session)) == ["a"] * 4000
+
+
 def test_a_full_redis_takes_a_signed_cancel(stack, session):
     keys = stack.folder() / "keys.json"
     keys.write_text('[{"id": "test-key", "secret": "test-secret", "scope": "prompt", "sessions": ["*"]}]')

@@ -157,7 +157,7 @@ class Outbox:
 
     async def _send(self) -> None:
         lease, claimed = self.lease, self.lease.claimed is not None
-        batch = self._frames.batch(self._halving.frames, to_any_ending=self._trouble == "redis_full")
+        batch = self._frames.batch(self._halving.frames, is_full=self._trouble == "redis_full")
         running, turn = (batch[-1].running, batch[0].turn) if batch else (lease.running, lease.claimed)
         self._check, lease.sent_at = False, time.monotonic()
         try:

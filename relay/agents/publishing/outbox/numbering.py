@@ -13,9 +13,11 @@ from typing import Any
 import msgspec
 
 from relay.protocol import turns
+from relay.protocol.appends import WIND_DOWN_BYTES
 from relay.protocol.turns import MarkedFrame
 
 BATCH_FRAMES, BATCH_BYTES = 500, 512 * 1024
+_WIND_DOWN_FRAMES = 10_000  # as many as a relay takes by default
 
 
 class Buffer(msgspec.Struct):
@@ -64,16 +66,19 @@ class Numbering:
         self._buffer.waiting += len(frame.data) - len(item.frame.data)
         item.frame, item.outcome = frame, None
 
-    def batch(self, most: int, *, to_any_ending: bool = False) -> list[Item]:
-        """It stops at an ending that is in doubt, since what follows depends on the log's answer."""
+    def batch(self, most: int, *, is_full: bool = False) -> list[Item]:
+        """It stops at an ending that is in doubt, since what follows depends on the log's answer.
+
+        A Redis that `is_full` takes only a batch that ends the turn, so this then reaches as far as it may.
+        """
         batch: list[Item] = []
-        size = 0
-        for item in islice(self.waiting, most):
+        size, room = 0, WIND_DOWN_BYTES if is_full else BATCH_BYTES
+        for item in islice(self.waiting, _WIND_DOWN_FRAMES if is_full and most == BATCH_FRAMES else most):
             size += len(item.frame.data)
-            if item.outcome or (batch and (size > BATCH_BYTES or item.turn != batch[0].turn)):
+            if item.outcome or (batch and (size > room or item.turn != batch[0].turn)):
                 break
             batch.append(item)
-            if item.frame.mark == turns.END and (item.running or to_any_ending):
+            if item.frame.mark == turns.END and (item.running or is_full):
                 break
         return batch
 

@@ -1,6 +1,6 @@
 // The reducer: a conversation and an event in, the next conversation out. It changes neither.
 
-import { endingOf, isAsk, isCall, objectsIn, senderOf, stringOr, updateOf } from "./frames.js";
+import { blocksIn, endingOf, isAsk, isCall, objectsIn, senderOf, stringOr, updateOf } from "./frames.js";
 import { addChunk, message, putMessage, putTool } from "./items.js";
 
 const emptyConversation = Object.freeze({
@@ -70,7 +70,7 @@ function changesByFrame({ id: key, offset, frame }, conversation) {
   if (frame.method === "session/prompt") {
     const prompt = message(
       { type: "user", key, messageId: null, prompt: true },
-      objectsIn(frame.params?.prompt),
+      blocksIn(frame.params?.prompt),
     );
     const counts = !running || calls.some((call) => call.ownsTurn);
     return { ...start, items: [...items, prompt], calls: counts ? addCall(calls, frame, !running) : calls };

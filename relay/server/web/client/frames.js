@@ -2,6 +2,8 @@
 
 const isObject = (value) => typeof value === "object" && value !== null && !Array.isArray(value);
 const objectsIn = (value) => (Array.isArray(value) ? value.filter(isObject) : []);
+// Agents send one block where ACP has a list, and the other way round.
+const blocksIn = (content) => objectsIn([content].flat());
 const stringOr = (value, fallback) => (typeof value === "string" ? value : fallback);
 
 const CLIENT_METHODS =
@@ -58,4 +60,4 @@ function senderOf({ result, error }) {
   return "messageId" in result ? "agent" : null;
 }
 
-export { endingOf, isAsk, isCall, isObject, objectsIn, senderOf, stringOr, updateOf };
+export { blocksIn, endingOf, isAsk, isCall, isObject, objectsIn, senderOf, stringOr, updateOf };

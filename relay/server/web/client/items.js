@@ -1,6 +1,6 @@
 // How messages and tool calls grow. Each function returns a new list, and shares the items it left alone.
 
-import { isObject, objectsIn, stringOr } from "./frames.js";
+import { blocksIn, objectsIn, stringOr } from "./frames.js";
 
 const isText = (block) => block?.type === "text" && typeof block.text === "string";
 
@@ -13,8 +13,11 @@ function message(fields, content) {
   return { ...fields, content, text };
 }
 
-function addChunk(items, fields, block) {
-  if (!isObject(block)) return items;
+function addChunk(items, fields, content) {
+  return blocksIn(content).reduce((grown, block) => addBlock(grown, fields, block), items);
+}
+
+function addBlock(items, fields, block) {
   // An update of an unknown kind must not split a sentence.
   const last = items.findLastIndex((item) => item.type !== "update");
   if (fields.type === "user" && echoes(block, items[last])) return items;
@@ -43,11 +46,11 @@ function putMessage(items, fields, content) {
     messageId === null ? -1 : items.findLastIndex((i) => i.type === type && i.messageId === messageId);
   if (index < 0 && type === "user")
     index = findInTurn(items, (item) => item.prompt && item.messageId === null);
-  if (index < 0) return [...items, message(fields, objectsIn(content))];
+  if (index < 0) return [...items, message(fields, blocksIn(content))];
   const old = items[index];
   return items.with(
     index,
-    message({ ...old, messageId }, content === undefined ? old.content : objectsIn(content)),
+    message({ ...old, messageId }, content === undefined ? old.content : blocksIn(content)),
   );
 }
 

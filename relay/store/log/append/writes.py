@@ -7,7 +7,7 @@ from typing import Any, Literal
 import msgspec
 
 from relay.protocol import turns
-from relay.protocol.appends import Ack, Writer
+from relay.protocol.appends import WIND_DOWN_BYTES, Ack, Writer
 from relay.protocol.errors import RelayError
 from relay.protocol.turns import MarkedFrame
 from relay.settings import Settings, milliseconds
@@ -21,7 +21,6 @@ _APPEND = scripts.load("log.append.append")
 # A full Redis refuses the script above before it runs. This one is for what must work even then.
 _APPEND_WHEN_FULL = scripts.load("log.append.append", "allow-oom")
 
-_WIND_DOWN_BYTES = 1024 * 1024
 _CANCEL_BYTES = 4096  # a turn has one ending and a request one answer, but a cancel can be repeated
 _FOR_EVER_MS = 10**12
 
@@ -251,6 +250,6 @@ class Writes:
 def _may_wind_down(frames: Sequence[MarkedFrame]) -> bool:
     """Whether these could answer, cancel or end a turn. The script sees if they do."""
     marks = {frame.mark for frame in frames}
-    fits = sum(len(frame.data) for frame in frames if frame.mark != turns.CANCEL) <= _WIND_DOWN_BYTES
+    fits = sum(len(frame.data) for frame in frames if frame.mark != turns.CANCEL) <= WIND_DOWN_BYTES
     cancels = sum(len(frame.data) for frame in frames if frame.mark == turns.CANCEL)
     return fits and cancels <= _CANCEL_BYTES and (turns.END in marks or marks <= {turns.ANSWER, turns.CANCEL})
