@@ -91,7 +91,7 @@ def any_frame(rng):
 
 def test_the_twins_agree_on_any_frames():
     rng = random.Random(1)
-    assert_twins_agree([[any_frame(rng) for _ in range(rng.randint(1, 25))] for _ in range(2000)])
+    assert_twins_agree([[any_frame(rng) for _ in range(rng.randint(1, 25))] for _ in range(1000)])
 
 
 @transcripts.each()

@@ -97,8 +97,9 @@ async def test_a_writer_whose_frames_a_full_redis_refuses_still_hears_the_user(l
 
 
 @pytest.mark.parametrize("through", ["redis", "relay"])
-async def test_a_full_redis_takes_an_ending_with_thousands_of_tokens_before_it(limited, session, through):
-    redis, relay, _ = limited
+async def test_a_full_redis_takes_an_ending_with_thousands_of_tokens_before_it(stack, session, through):
+    redis = stack.redis()
+    relay = stack.relay(redis)
     url = redis.url if through == "redis" else relay.url
     async with Publisher(url, publish_timeout=10) as publisher, publisher.turn(session) as turn:
         await turn.flush()
