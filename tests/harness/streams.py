@@ -57,6 +57,15 @@ def append(relay, session, *frames, **options):
     return response.json()
 
 
+def make_anew(relay, redis, session, *frames):
+    """Replace a session in one step. A reader that looked in between would be told that it had expired."""
+    append(relay, f"{session}-anew", *frames)
+    with redis.client.pipeline() as step:
+        for name in ("log", "state"):
+            step.rename(f"relay:{{{session}-anew}}:{name}", f"relay:{{{session}}}:{name}")
+        step.execute_command("SPUBLISH", f"relay:{{{session}}}:live:0", "").execute()
+
+
 @dataclass
 class Event:
     name: str

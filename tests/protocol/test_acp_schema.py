@@ -209,7 +209,6 @@ def test_the_examples_in_the_manual(fresh, run, tmp_path):  # noqa: F811
         assert "agent_message_chunk" in check(frames_of(read(fresh[1], session)))
 
 
-@pytest.mark.xfail(strict=True, reason="the frame has no sessionId")
 def test_the_frame_that_the_readme_posts():
     [frame] = re.findall(r"-d '(.*?)'", blocks("README.md", "sh")[1], re.DOTALL)
     assert 1 in versions(json.loads(frame))

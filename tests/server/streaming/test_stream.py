@@ -15,6 +15,7 @@ from tests.harness.streams import (
     chunk,
     ending,
     frames_of,
+    make_anew,
     names_of,
     open_stream,
     parse,
@@ -229,8 +230,7 @@ async def test_a_session_made_anew_gives_reset_and_the_whole_log(relay, redis, s
     old = append(relay, session, chunk("old"))["offset"]
     async with open_stream(relay, session) as stream:
         await stream.until("live")
-        redis.client.delete(f"relay:{{{session}}}:log", f"relay:{{{session}}}:state")
-        append(relay, session, chunk("new"))
+        make_anew(relay, redis, session, chunk("new"))
         reset = await stream.until("reset")
         assert (reset.id, reset.json) == ("0", {"type": "reset"})
         assert (await stream.until("frame")).json == chunk("new")

@@ -11,7 +11,7 @@ from relay import Worker
 from tests.harness import transcripts
 from tests.harness.browser import SECRET, chromium, token_for, visit, visitor
 from tests.harness.processes import Stack
-from tests.harness.streams import append, ask, chunk, ending, frames_of, prompt, read, update
+from tests.harness.streams import append, ask, chunk, ending, frames_of, make_anew, prompt, read, update
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -329,8 +329,7 @@ async def test_reset_replaces_the_conversation_and_says_so(relay, redis, context
     append(relay, session, chunk("old"), ending())
     page = await view(context, relay, session)
     await context.set_offline(True)
-    redis.client.delete(f"relay:{{{session}}}:log", f"relay:{{{session}}}:state")
-    append(relay, session, chunk("new"), ending())
+    make_anew(relay, redis, session, chunk("new"), ending())
     await context.set_offline(False)
     await expect(page.locator(".agent")).to_have_text(["new"])
     await expect(page.locator("#banner")).to_contain_text("read again from its start")
