@@ -4,7 +4,6 @@ import asyncio
 import functools
 import json
 import re
-import subprocess
 import sys
 
 import pytest
@@ -17,10 +16,10 @@ from tests.dialects.test_dataworks_actions import call, create, stream, text
 from tests.docs.test_manual import blocks, fresh, run  # noqa: F401
 from tests.harness import streams
 from tests.harness.dataworks import sdk
+from tests.harness.reducer import reduced
 from tests.harness.streams import append, frames_of, read
 from tests.harness.talking import ACP_AGENT, Chat, choose, new_pool, start_worker, working
-from tests.harness.tools import ROOT, need, npm_package
-from tests.harness.waiting import PATIENCE
+from tests.harness.tools import need, npm_package
 from tests.protocol.test_history import messages
 
 BOTH, V1, V2 = {1, 2}, {1}, {2}
@@ -214,21 +213,8 @@ def test_the_frame_that_the_readme_posts():
     assert 1 in versions(json.loads(frame))
 
 
-REDUCE = """
-import { readFileSync } from "node:fs";
-import { emptyConversation, reduce } from "./relay/server/web/client.js";
-const frames = JSON.parse(readFileSync(0));
-const events = frames.map((frame, n) => ({ type: "frame", id: `${n}`, offset: n, frame }));
-const { items } = events.reduce(reduce, emptyConversation);
-console.log(JSON.stringify(items.map(({ type, text }) => [type, text])));
-"""
-
-
 def shown(frames):
-    command = [need("node"), "--input-type=module", "-e", REDUCE]
-    return json.loads(
-        subprocess.check_output(command, input=json.dumps(frames).encode(), cwd=ROOT, timeout=PATIENCE)
-    )
+    return [[item["type"], item.get("text")] for item in reduced([frames])[0]["items"]]
 
 
 async def test_message_ids_change_nothing_that_readers_make_of_a_turn(redis, relay, session):

@@ -3,27 +3,17 @@
 import json
 import random
 import re
-import subprocess
 
 import msgspec
 
 from relay.protocol import frames
 from relay.protocol.conversation.fold import Conversation
 from tests.harness import transcripts
+from tests.harness.reducer import reduced
 from tests.harness.streams import ask, call, chunk, ending, error, lines, prompt, result, update
-from tests.harness.tools import ROOT, need
+from tests.harness.tools import ROOT
 
 CLIENT = ROOT / "relay/server/web/client"
-REDUCE = """
-import { readFileSync } from "node:fs";
-const { emptyConversation, reduce } = await import(process.argv[1]);
-const conversations = JSON.parse(readFileSync(0)).map((frames) => {
-  const events = frames.map((frame, at) => ({ type: "frame", id: `${at + 1}`, offset: at + 1, frame }));
-  const { items, plan, info, running } = events.reduce(reduce, emptyConversation);
-  return { items, plan, info, running };
-});
-console.log(JSON.stringify(conversations));
-"""
 
 
 def fold(log):
@@ -34,10 +24,9 @@ def fold(log):
 
 
 def assert_twins_agree(logs):
-    command = [need("node"), "--input-type=module", "-e", REDUCE, CLIENT / "conversation.js"]
-    done = subprocess.run(command, input=json.dumps(logs), capture_output=True, text=True, check=True)
-    for log, expected in zip(logs, json.loads(done.stdout), strict=True):
+    for log, twin in zip(logs, reduced(logs), strict=True):
         conversation = fold(log)
+        expected = {name: twin[name] for name in ("items", "plan", "info", "running")}
         ours = {name: getattr(conversation, name) for name in expected}
         assert json.loads(json.dumps(msgspec.to_builtins(ours))) == expected, log
 

@@ -3,13 +3,13 @@
 import asyncio
 import json
 import random
-import subprocess
 
 import pytest
 
 from relay import Publisher, RelayError
 from relay.protocol import frames
 from relay.protocol.turns import Ledger
+from tests.harness.reducer import reduced
 from tests.harness.streams import (
     append,
     ask,
@@ -26,7 +26,6 @@ from tests.harness.streams import (
     update,
 )
 from tests.harness.talking import Chat
-from tests.harness.tools import ROOT, need
 
 ALLOW = {"outcome": {"outcome": "selected", "optionId": "allow"}}
 
@@ -51,16 +50,6 @@ CASES = {
     "a prompt takes an old call's id": ([call(5), ending(), prompt("next", id=5), error(5)], False, []),
 }
 
-REDUCE = """
-const { emptyConversation, reduce } = await import(process.argv[1]);
-const outcomes = JSON.parse(require("fs").readFileSync(0)).map((frames) => {
-  const events = frames.map((frame, at) => ({ type: "frame", id: `${at + 1}`, offset: at + 1, frame }));
-  const { running, pending } = events.reduce(reduce, emptyConversation);
-  return [running, [...new Set(pending.map(({ id }) => id))].sort()];
-});
-console.log(JSON.stringify(outcomes));
-"""
-
 
 def state_of(relay, session):
     state = relay.http.get(f"/v1/sessions/{session}").json()
@@ -75,9 +64,7 @@ def by_ledger(sent):
 
 
 def by_javascript(logs):
-    command = [need("node"), "-e", f"(async () => {{{REDUCE}}})()", ROOT / "relay/server/web/client.js"]
-    done = subprocess.run(command, input=json.dumps(logs), capture_output=True, text=True, check=True)
-    return [tuple(outcome) for outcome in json.loads(done.stdout)]
+    return [(each["running"], sorted({ask["id"] for ask in each["pending"]})) for each in reduced(logs)]
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -24,6 +24,7 @@ from relay.agents.stdio.process import AgentProcess, Overlong
 from relay.agents.workers.job import Job
 from relay.protocol import frames, jsontext, turns
 from relay.protocol.conversation.history import text_of
+from relay.protocol.conversation.items import blocks_in
 from relay.protocol.errors import RelayError, is_about_frame
 from relay.protocol.jsontext import member
 from relay.protocol.turns import MarkedFrame
@@ -278,4 +279,4 @@ def _user_text(frame: MarkedFrame) -> str | None:
         return None
     update = member(jsontext.loads(frame.data), "params", "update")
     is_users = member(update, "sessionUpdate") in ("user_message", "user_message_chunk")
-    return text_of(member(update, "content")) if is_users else None
+    return text_of(blocks_in(member(update, "content"))) if is_users else None

@@ -135,10 +135,10 @@ def _end_of(parts: list[_Part], chars: int) -> list[_Part]:
     return kept[::-1]
 
 
-def text_of(content: object, separator: str = "\n\n") -> str:
+def text_of(blocks: Iterable[object], separator: str = "\n\n") -> str:
     """The text of ACP content blocks. A block with none is named in brackets."""
     texts = []
-    for block in content if isinstance(content, list | tuple) else [content]:
+    for block in blocks:
         text = member(block, "text") if member(block, "type") == "text" else member(block, "resource", "text")
         texts.append(text if isinstance(text, str) else f"[{member(block, 'uri') or member(block, 'type')}]")
     return separator.join(texts)

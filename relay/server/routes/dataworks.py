@@ -129,8 +129,7 @@ def refuse(call: Action, error: RelayError) -> Response:
 def refuse_cancel(call: Action, error: RelayError) -> Response:
     """The SDK's model of this answer has no `Error`, so under 200 a failed cancel would pass unseen."""
     failure = _failure(error)
-    document = {"Code": failure["ErrorCode"], "Message": failure["Message"], "RequestId": call.request_id}
-    return _http_error(call, error) or json_response(document, status(error))
+    return _http_error(call, error) or _refusal(call, failure["ErrorCode"], failure["Message"], status(error))
 
 
 def _failure(error: RelayError) -> dict[str, Any]:
@@ -153,8 +152,11 @@ def _http_error(call: Action, error: RelayError) -> Response | None:
     """Only a refused credential is an HTTP error. Every other failure is an `Error` under 200."""
     if error.code not in _HTTP_ERRORS:
         return None
-    document = {"Code": _HTTP_ERRORS[error.code], "Message": error.detail, "RequestId": call.request_id}
-    return json_response(document, status(error))
+    return _refusal(call, _HTTP_ERRORS[error.code], error.detail, status(error))
+
+
+def _refusal(call: Action, code: str, message: str, http_status: int) -> Response:
+    return json_response({"Code": code, "Message": message, "RequestId": call.request_id}, http_status)
 
 
 def refuse_stream(call: Action, error: RelayError) -> ASGIApp:
@@ -169,9 +171,7 @@ def refuse_stream(call: Action, error: RelayError) -> ASGIApp:
 async def unknown_action(call: Action) -> Response:
     action = call.headers.get(b"x-acs-action", b"").decode("latin-1")[:80]
     message = f"the relay has no action {action!r} (x-acs-action)"
-    return json_response(
-        {"Code": "InvalidAction.NotFound", "Message": message, "RequestId": call.request_id}, 404
-    )
+    return _refusal(call, "InvalidAction.NotFound", message, 404)
 
 
 ACTIONS = {

@@ -12,7 +12,7 @@ import msgspec
 
 from relay.agents.publishing.outbox.lease import Lease
 from relay.agents.publishing.outbox.losses import Losses
-from relay.agents.publishing.outbox.numbering import BATCH_BYTES, BATCH_FRAMES, Buffer, Item, Numbering
+from relay.agents.publishing.outbox.numbering import BATCH_BYTES, WIND_DOWN_FRAMES, Buffer, Item, Numbering
 from relay.agents.publishing.targets import Target
 from relay.protocol import frames, jsontext, turns
 from relay.protocol.appends import Ack, Writer
@@ -41,7 +41,7 @@ class Outbox:
         """Whether a `TurnWriter` has it open."""
         self._target, self._name, self._id = target, name, secrets.token_hex(6)
         self._timeout = settings.publish_timeout
-        self._frames, self._halving = Numbering(buffer), Halving(BATCH_FRAMES)
+        self._frames, self._halving = Numbering(buffer), Halving(WIND_DOWN_FRAMES)
         self._backoff = Backoff(0.1, min(0.5, settings.lease / 6))
         self._listening = self._check = False
         self._heard = 0

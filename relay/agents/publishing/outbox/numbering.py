@@ -17,7 +17,7 @@ from relay.protocol.appends import WIND_DOWN_BYTES
 from relay.protocol.turns import MarkedFrame
 
 BATCH_FRAMES, BATCH_BYTES = 500, 512 * 1024
-_WIND_DOWN_FRAMES = 10_000  # as many as a relay takes by default
+WIND_DOWN_FRAMES = 10_000  # as many as a relay takes by default
 
 
 class Buffer(msgspec.Struct):
@@ -73,7 +73,7 @@ class Numbering:
         """
         batch: list[Item] = []
         size, room = 0, WIND_DOWN_BYTES if is_full else BATCH_BYTES
-        for item in islice(self.waiting, _WIND_DOWN_FRAMES if is_full and most == BATCH_FRAMES else most):
+        for item in islice(self.waiting, most if is_full else min(most, BATCH_FRAMES)):
             size += len(item.frame.data)
             if item.outcome or (batch and (size > room or item.turn != batch[0].turn)):
                 break
