@@ -77,7 +77,7 @@ async def answer(turn):
 
 
 def note_late_refusal(record):
-    """A Worker ends a turn after `answer` has returned. If that is refused, only its log says so."""
+    """A Worker ends and repairs a turn after `answer` has returned. Only its log tells of a refusal."""
     if getattr(record, "facts", {}).get("code") in REFUSALS:
         note("stopped", record.facts["session"])
     return True
@@ -101,5 +101,6 @@ async def main():
 
 logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
 logging.getLogger("httpx2").setLevel(logging.WARNING)
-logging.getLogger("relay.worker").addFilter(note_late_refusal)
+for name in ("relay.worker", "relay.publisher"):
+    logging.getLogger(name).addFilter(note_late_refusal)
 asyncio.run(main())

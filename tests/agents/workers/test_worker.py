@@ -322,3 +322,14 @@ async def test_prompt_survives_a_worker_that_dies_holding_its_ticket(redis, pool
 def test_worker_says_that_it_needs_redis_and_not_a_relay():
     with pytest.raises(ValueError, match="needs a Redis URL"):
         Worker("support", "http://127.0.0.1:8750")
+
+
+async def test_a_finished_turn_that_a_rollback_takes_with_its_prompt_is_logged(redis, pool, chat, caplog):
+    log, state = (f"relay:{{{chat.session}}}:{name}" for name in ("log", "state"))
+    before = redis.client.dump(state)
+    async with working(redis, pool, signing("a"), lease=1.5):
+        await chat.say("hi")
+        redis.client.pipeline().delete(log).restore(state, 60_000, before, replace=True).execute()
+        [record] = await eventually(lambda: [each for each in caplog.records if each.levelname == "WARNING"])
+    assert record.facts == {"session": chat.session, "code": "turn_ended"}
+    assert "frames not stored: 2" in record.getMessage()

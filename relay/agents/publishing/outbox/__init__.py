@@ -287,6 +287,9 @@ class Outbox:
         if count := len(self._frames.waiting):
             self.losses.refuse(RelayError(refusal.code, f"{refusal.detail} (frames not stored: {count})"))
             self._give_up(refusal.detail)
+            if not self.in_use:  # as when a rollback takes a finished turn: no caller may be left to tell
+                facts = {"session": self.session, "code": refusal.code}
+                logger.warning("%s", self.losses.refusal, extra={"facts": facts})
         elif self.lease.running:
             self.losses.refuse(refusal)
             self.losses.lose(refusal)
