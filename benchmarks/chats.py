@@ -246,14 +246,15 @@ class AgUiChat(_Chat):
 
 
 class NativeChat:
-    """A client of the native API, which answers each approval in a request of its own."""
+    """A client of the native API. It keeps one stream, and answers each approval in a request of its own."""
 
     def __init__(self, site, chat):
-        self._site, self._path, self._cursor, self.answer = site, f"/v1/sessions/{chat}", "0", ""
+        self._site, self._path, self._rest, self.answer = site, f"/v1/sessions/{chat}", b"", ""
 
     async def send(self, prompt):
         """Returns the first permission requests that come."""
         await self._site.call("POST", f"{self._path}/prompt", json={"prompt": prompt})
+        self._stream = await self._site.request("GET", f"{self._path}/events", _SSE)
         return await self._read_on()
 
     async def approve(self, asked):
@@ -263,15 +264,14 @@ class NativeChat:
         return await self._read_on()
 
     async def _read_on(self):
-        rest, headers = b"", _SSE | {"Last-Event-ID": self._cursor}
-        async with self._site.request("GET", f"{self._path}/events", headers) as response:
-            async for part in response.content.iter_any():
-                whole, _, rest = (rest + part).rpartition(b"\n\n")
-                self._cursor = [self._cursor, *re.findall(r"^id: (\d+)", whole.decode(), re.MULTILINE)][-1]
-                events = events_in(whole)
-                updates = [each["params"]["update"] for each in events if "update" in each.get("params", {})]
-                self.answer += "".join(each["content"]["text"] for each in updates if "content" in each)
-                asked = [each for each in events if each.get("method") == "session/request_permission"]
-                if asked or _TURN_END.search(whole):
-                    return asked
+        async for part in self._stream.content.iter_any():
+            whole, _, self._rest = (self._rest + part).rpartition(b"\n\n")
+            events = events_in(whole)
+            updates = [each["params"]["update"] for each in events if "update" in each.get("params", {})]
+            self.answer += "".join(each["content"]["text"] for each in updates if "content" in each)
+            if asked := [each for each in events if each.get("method") == "session/request_permission"]:
+                return asked
+            if _TURN_END.search(whole):
+                self._stream.close()
+                return []
         raise AssertionError("the stream ended before the turn")

@@ -42,6 +42,7 @@ class _Commands(click.Group):
             import_module(f"relay.cli.{_COMMANDS[cmd_name][0]}"), cmd_name.replace("-", "_")
         )
         gc.freeze()
+        gc.set_threshold(20_000)  # By default each page of frames sets off collections, which find nothing.
         gc.enable()
         return command
 

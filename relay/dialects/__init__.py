@@ -1,6 +1,6 @@
 """How a stream is encoded for each kind of client, with no I/O. A dialect is a module or a folder here."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Protocol, TypeVar
 
 from relay.protocol.offsets import Position, encode_position
@@ -26,8 +26,11 @@ class Dialect(Protocol[_Event]):
     def opening(self) -> bytes:
         """The first bytes of the response."""
 
-    def encode(self, events: Sequence[_Event]) -> list[Piece]:
-        """The bytes for these events. The caller writes all of them."""
+    def encode(self, events: Sequence[_Event]) -> Iterable[Piece]:
+        """The bytes for these events. The caller writes all of them.
+
+        The caller may serve other streams between two pieces, so a dialect with much to do yields often.
+        """
 
     def shared_encoder(self) -> Encoder | None:
         """A pure function that encodes the next live batches in place of `encode`, or None.

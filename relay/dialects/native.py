@@ -22,7 +22,8 @@ from relay.protocol.reads.stream_events import (
     Live,
     Reset,
     Retry,
-    SessionChanged,
+    SessionChange,
+    SessionsChanged,
 )
 
 
@@ -66,12 +67,16 @@ def _encode_event(event: Event | ListEvent) -> list[Piece]:
             return [_named("end", None, reason=reason)]
         case Retry():
             return [encode_retry(event)]
-        case SessionChanged(cursor, session, document):
-            if document is None:
-                return [_named("removed", cursor, sessionId=session)]
-            return [sse_event(document, name="session", id=cursor)]
+        case SessionsChanged(changes):
+            return [b"".join(map(_encode_change, changes))]
         case ListMarker(kind, cursor):
             return [_named(kind, cursor)]
+
+
+def _encode_change(change: SessionChange) -> bytes:
+    if change.document is None:
+        return _named("removed", change.cursor, sessionId=change.session)
+    return b"id: %d\nevent: session\ndata: %b\n\n" % (change.cursor, change.document)
 
 
 def _encode_frames(entries: Sequence[Entry]) -> bytes:

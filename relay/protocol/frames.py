@@ -98,6 +98,13 @@ def parse(text: bytes, limits: Limits) -> MarkedFrame:
     return frame
 
 
+def parse_stored(line: bytes) -> MarkedFrame:
+    """Mark a frame from the log. `parse` has checked that and put it on one line, so this does neither."""
+    frame = _classify(split(line))
+    frame.data = line
+    return frame
+
+
 def _invalid(cause: str) -> RelayError:
     return RelayError("invalid_frame", cause)
 

@@ -8,6 +8,8 @@ from relay.protocol.errors import RelayError
 # Braces would break the Cluster hash tag, and the star belongs to patterns and to our own keys.
 _NAME = re.compile(r"[^/{}*\s\x00-\x1f\x7f-\x9f\ud800-\udfff]{1,200}")
 BAD_NAME = "has 1 to 200 characters, none of them / { } *, whitespace or control"
+LAST_NAME = "\U0010ffff" * 200
+"""No name sorts after this one."""
 
 
 def check_name(name: object, what: str = "a session id") -> str:

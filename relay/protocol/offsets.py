@@ -17,7 +17,7 @@ Position = int | Fraction
 
 MAX_OFFSET = 2**53 - 1  # JavaScript and Lua hold it exactly
 LAST_MS = 253_402_300_799_999  # the year 9999; a bare entry's ID may be anything
-_EPOCH = datetime.fromtimestamp(0, UTC)
+_EPOCH = datetime.fromtimestamp(0, UTC).replace(tzinfo=None)
 _ID_RANGE = 2**64
 _CURSOR = re.compile(r"([0-9]{1,20})(?:-([0-9]{1,20}))?")
 
@@ -62,8 +62,8 @@ def decode_position(text: bytes) -> Position:
 
 
 def timestamp(ms: int) -> str:
-    moment = _EPOCH + timedelta(milliseconds=min(ms, LAST_MS))
-    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    seconds, rest = divmod(min(ms, LAST_MS), 1000)
+    return f"{(_EPOCH + timedelta(0, seconds)).isoformat()}.{rest:03}Z"
 
 
 def parse_cursor(text: str, name: str) -> Position:

@@ -1,5 +1,6 @@
 """A worker's history as text: the turns before its own, with their long texts and text files read back."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any
@@ -46,7 +47,9 @@ def left_out(paths: Paths, path: Sequence[FoldedTurn]) -> tuple[bool, bool]:
 
 async def parsed(slices: AsyncGenerator[bytes]) -> Any:
     async with contextlib.aclosing(slices):
-        return jsontext.loads(b"".join([each async for each in slices]))
+        text = b"".join([each async for each in slices])
+    await asyncio.sleep(0)  # Making a long document and parsing it are two steps.
+    return jsontext.loads(text)
 
 
 async def _filled(store: Store, session: str, exchange: Exchange, max_chars: int) -> Exchange:

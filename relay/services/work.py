@@ -228,5 +228,5 @@ def _closes_question(entry: Entry, key: str) -> bool:
     if entry.mark == turns.ASK:
         return frames.request_key(entry.frame) == key
     if entry.mark == turns.OTHER:  # An ending between turns has this mark, and closes all questions too.
-        return frames.parse(entry.frame, frames.NO_LIMITS).mark == turns.END
+        return frames.parse_stored(entry.frame).mark == turns.END
     return entry.mark == turns.END

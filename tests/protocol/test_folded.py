@@ -42,7 +42,7 @@ def folded_in_stretches(rng, turn):
     folded, rest = FoldedTurn(turn.id, turn.previous, turn.after, turn.after), list(turn.entries)
     while rest:
         count = rng.randint(1, 40)
-        finish((folder := TurnFolder(finish(folded.pack()).unpack())).add(rest[:count]))
+        finish((folder := TurnFolder(finish(finish(folded.pack()).unpack()))).add(rest[:count]))
         folded, rest = folder.result(), rest[count:]
     return folded
 

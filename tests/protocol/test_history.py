@@ -96,3 +96,22 @@ def test_text_is_kept_whether_it_comes_as_one_block_or_as_a_list():
         ("user", "a"),
         ("assistant", "aa\n\na"),
     ]
+
+
+@given(
+    st.lists(st.text('a\n"é\ud83d', max_size=3), max_size=2),
+    st.text('a\n"é\ud83d', max_size=3),
+    st.sampled_from([{}, {"messageId": "m"}, {"messageId": "~abcdefgh"}, {"messageId": 7}]),
+    st.sampled_from(["agent_message_chunk", "agent_thought_chunk", "user_message_chunk", "agent_message"]),
+    st.sampled_from([{}, {"_meta": {"relay": {"child": True}}}]),
+)
+def test_the_shortcut_for_a_simple_turn_gives_what_the_fold_gives(asked, said, named, kind, of_child):
+    start, answer = prompt(""), update(kind, content={"type": "text", "text": said}, **named)
+    start["params"]["prompt"] = [{"type": "text", "text": text} for text in asked]
+    answer["params"] |= of_child
+    ledger, entries = Ledger(), []
+    for offset, frame in enumerate(map(frames.from_dict, (start, answer, ending())), 1):
+        mark = ledger.fold(frame, offset)
+        entries.append(Entry(offset, frame.data, ledger.turn, mark))
+    turn = FoldedTurn(1, 0, 0, 3, entries)
+    assert finish(history._exchanges(turn, False)) == finish(history._exchanges_by_fold(turn, False))

@@ -18,7 +18,8 @@ def call_ids_in(message: Object) -> list[str]:
 
 
 def with_results_after_calls(messages: list[Object]) -> list[Object]:
-    if not (caller_of := _strays(messages)):
+    has_results = any(message["role"] == "tool" for message in messages)
+    if not (has_results and (caller_of := _strays(messages))):
         return messages
     results_of = defaultdict[int, list[Object]](list)
     for place in sorted(caller_of):

@@ -111,6 +111,7 @@ class StoredThread(Thread):
             elif self.is_new_result(event["message"]):
                 self.append(event["message"])
             yield
+        self._join_deltas()  # Joining those of all turns at once would be one long step.
         for change in stored.state_changes:
             self.is_endpoints_state |= change.is_endpoints
             if change.is_whole:
@@ -159,7 +160,7 @@ class _StoringEncoder(RunEncoder):
 def _stored_turn(turn: FoldedTurn, earlier_call_ids: Container[str], is_gated: bool) -> Steps[_StoredTurn]:
     first, encoder = turn.entries[0], _StoringEncoder(turn.id, earlier_call_ids)
     prompt = object_or_empty(jsontext.loads(first.frame).get("params")) if first.mark == turns.PROMPT else {}
-    entries = yield from as_if_revised(turn.id, [each for each in turn.entries if not _is_of_snapshot(each)])
+    entries = yield from as_if_revised(turn.id, (each for each in turn.entries if not _is_of_snapshot(each)))
     events, paused_at = yield from encode_stored_turn(encoder, entries, is_gated=is_gated)
     return _StoredTurn(
         _stored_prompt(turn.id, prompt),

@@ -88,13 +88,12 @@ class TurnDialect:
     def shared_encoder(self) -> Encoder | None:
         return self._deltas if self._has_opened and not self._gate.pending else None
 
-    def encode(self, events: Sequence[Event]) -> list[Piece]:
-        out: list[Piece] = []
+    def encode(self, events: Sequence[Event]) -> Iterable[Piece]:
         for event in events:
             if self.finished:
                 break
             if not isinstance(event, Frames):
-                out += self._pieces([self._encode_notice(event)], None)
+                yield from self._pieces([self._encode_notice(event)], None)
             elif (
                 (batch := event.batch)
                 and len(batch.entries) == len(event.entries)
@@ -102,12 +101,10 @@ class TurnDialect:
                 and (encode := self.shared_encoder())
                 and (data := batch.encoded(encode))
             ):
-                out.append(Borrowed(data, batch))
+                yield Borrowed(data, batch)
             else:
-                out += self._pieces(
-                    [data for each in event.entries for data in self._pass_through_gate(each)], event.batch
-                )
-        return out
+                for entry in event.entries:  # An entry that gives no bytes still takes time.
+                    yield from self._pieces(self._pass_through_gate(entry) or [b""], event.batch)
 
     def _pieces(self, parts: list[bytes], batch: Batch | None) -> Iterable[Piece]:
         for data in parts:
@@ -115,7 +112,7 @@ class TurnDialect:
                 yield Deferred(partial(self._fill, data))
             elif batch and len(data) > _SHARED_BYTES:
                 yield Borrowed(batch.share(data), batch)
-            elif data:
+            else:
                 yield data
 
     def _pass_through_gate(self, entry: Entry) -> list[bytes]:

@@ -130,7 +130,7 @@ class Conversation:
         read may begin after the client's call that an error answers.
         """
         offset = int(entry.position)
-        marked = self._sub_agents.attribute(frames.parse(entry.frame, frames.NO_LIMITS))
+        marked = self._sub_agents.attribute(frames.parse_stored(entry.frame))
         mark, request_id = entry.mark, marked.id or marked.key
         # An ending between turns is stored as OTHER, since it ends no turn, but a conversation shows it.
         if mark == turns.OTHER and entry.turn <= 0 and self._ledger.resolve(marked)[0] == turns.END:

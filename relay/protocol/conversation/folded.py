@@ -36,7 +36,7 @@ VERSION = 1
 
 _OVERRIDABLE = {"sessionUpdate", "toolCallId", "status", "content", "rawOutput", "rawInput", "locations"}
 _ENTRY_OBJECT_BYTES = 400
-_PACKED_AT_ONCE = 64 * 1024
+_BYTES_AT_ONCE, _ROWS_AT_ONCE = 64 * 1024, 500
 
 _View = TypeVar("_View")
 
@@ -128,17 +128,19 @@ class FoldedTurn:
         return revised
 
     def pack(self) -> Steps["PackedTurn"]:
-        rows = [
-            (encode_position(each.position), each.frame, each.turn, each.mark, encode_position(each.prev))
-            for each in self.entries
-        ]
+        rows = []
+        for each in self.entries:
+            at, prev = encode_position(each.position), encode_position(each.prev)
+            rows.append((at, each.frame, each.turn, each.mark, prev))
+            if len(rows) % _ROWS_AT_ONCE == 0:
+                yield
         text, packer = (
             memoryview(msgspec.msgpack.encode((placeholders.TOKEN.encode(), rows))),
             zlib.compressobj(1),
         )
         parts = []
-        for start in range(0, len(text), _PACKED_AT_ONCE):
-            parts.append(packer.compress(text[start : start + _PACKED_AT_ONCE]))
+        for start in range(0, len(text), _BYTES_AT_ONCE):
+            parts.append(packer.compress(text[start : start + _BYTES_AT_ONCE]))
             yield
         body = b"".join([*parts, packer.flush()])
         after, last = encode_position(self.after), encode_position(self.last)
@@ -160,15 +162,15 @@ class PackedTurn(msgspec.Struct, array_like=True, frozen=True, gc=False):
     following: int
     body: bytes
 
-    def unpack(self) -> FoldedTurn:
+    def unpack(self) -> Steps[FoldedTurn]:
         their_token, rows = _decode_rows(zlib.decompress(self.body))
         our_token = placeholders.TOKEN.encode()
-        entries = [
-            Entry(
-                decode_position(at), frame.replace(their_token, our_token), turn, mark, decode_position(prev)
-            )
-            for at, frame, turn, mark, prev in rows
-        ]
+        entries: list[Entry] = []
+        for at, frame, turn, mark, prev in rows:
+            ours = frame.replace(their_token, our_token)
+            entries.append(Entry(decode_position(at), ours, turn, mark, decode_position(prev)))
+            if len(entries) % _ROWS_AT_ONCE == 0:
+                yield
         after, last = decode_position(self.after), decode_position(self.last)
         return FoldedTurn(self.id, self.previous, after, last, entries, self.following)
 
@@ -192,7 +194,7 @@ class TurnFolder:
             self.last = entry.position
             if abs(entry.turn) == self._start.id:
                 for done in self._compactor.add([entry]):
-                    self._keep(done)
+                    yield from self._keep(done)
             yield
 
     def add_folded(self, rest: FoldedTurn) -> Steps[None]:
@@ -226,7 +228,7 @@ class TurnFolder:
     def _flush(self) -> None:
         self._entries += self._compactor.flush()
 
-    def _keep(self, entry: Entry) -> None:
+    def _keep(self, entry: Entry) -> Steps[None]:
         if entry.mark in (turns.HOLE, turns.INVALID):
             return self._entries.append(entry)
         if len(entry.frame) >= placeholders.LONG_CHARS and _around(entry):
@@ -235,10 +237,10 @@ class TurnFolder:
         if self._entries and _overrides(entry, self._entries[-1]):
             entry.position = self._entries.pop().position  # An item's key is the offset of its first frame.
         elif ag_ui_frames.effect_on_state(entry) == "sets":
-            self._drop_state_changes()
+            yield from self._drop_state_changes()
         self._entries.append(entry)
 
-    def _drop_state_changes(self) -> None:
+    def _drop_state_changes(self) -> Steps[None]:
         """Drop them back to the last request or answer, since a response may resume from there."""
         others = []
         while self._entries and self._entries[-1].mark not in (turns.ASK, turns.ANSWER):
@@ -247,6 +249,7 @@ class TurnFolder:
                 others.append(entry)
             elif effect == "sets":
                 break
+            yield
         self._entries += reversed(others)
 
 

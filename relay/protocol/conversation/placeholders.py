@@ -28,6 +28,7 @@ _DIGEST_CHARS = 24
 # A tool's input is JSON inside a JSON string. The backslashes before the quote show how deep that goes.
 _FIELDS = r'"([\d-]+)\.([0-9a-f]{24})\.(\d+)\.([\w-]*);'
 _IN_TEXT, _IN_JSON = re.compile(TOKEN + _FIELDS), re.compile(rf"{TOKEN}(\\+){_FIELDS}".encode())
+_LONG_RUN = re.compile(rb'"[^"]{%d}' % LONG_CHARS)
 
 
 class Placeholder(NamedTuple):
@@ -62,7 +63,7 @@ class Cutter:
                 self._first_seen.setdefault(found[3].decode(), decode_position(found[2]))
 
     def cut(self, frame: bytes, position: Position) -> bytes:
-        if len(frame) < LONG_CHARS:
+        if len(frame) < LONG_CHARS or not _may_have_long_string(frame):
             return frame
         message = jsontext.loads(frame)
         # The fold compares an agent's echo with the prompt's text, so that text has to stay.
@@ -132,6 +133,11 @@ def equal(whole: object, folded: object) -> bool:
             not found[4] and len(whole) == int(found[3]) and _digest(whole) == found[2]
         )
     return whole == folded
+
+
+def _may_have_long_string(frame: bytes) -> bool:
+    """A large state has many short strings, and this rules it out in a tenth of the time of parsing it."""
+    return _LONG_RUN.search(frame.replace(b'\\"', b"__")) is not None
 
 
 def _places(value: object) -> list[tuple[Any, Any]]:

@@ -5,7 +5,7 @@ dialects make their messages from entries, so for them `as_if_revised` rewrites 
 """
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -80,7 +80,7 @@ def revision_frame(session: str, turn: int | None, **params: object) -> Object:
     return frames.notification(METHOD, {"sessionId": session, **({"turn": turn} if turn else {}), **params})
 
 
-def as_if_revised(turn: int, entries: Sequence[Entry]) -> Steps[list[Entry]]:
+def as_if_revised(turn: int, entries: Iterable[Entry]) -> Steps[list[Entry]]:
     """A turn's entries as they would be if the agent had said the revised things in the first place.
 
     The revisions themselves are left out, and so are those of other turns.

@@ -62,7 +62,7 @@ Event = Frames | Live | Gap | Reset | Invalid | End | Retry
 """An event of one session's stream."""
 
 
-class SessionChanged(msgspec.Struct):
+class SessionChange(msgspec.Struct, gc=False):
     """The present state of a session in the list."""
 
     cursor: int
@@ -72,6 +72,10 @@ class SessionChanged(msgspec.Struct):
     """The session's document as JSON, or None if the session is gone."""
 
 
+class SessionsChanged(msgspec.Struct):
+    changes: list[SessionChange]
+
+
 class ListMarker(msgspec.Struct):
     """`live` follows the backlog, `reset` asks the client to list again, and `cursor` only moves it on."""
 
@@ -79,5 +83,5 @@ class ListMarker(msgspec.Struct):
     cursor: int
 
 
-ListEvent = SessionChanged | ListMarker | End | Retry
+ListEvent = SessionsChanged | ListMarker | End | Retry
 """An event of the stream of the list of sessions."""

@@ -1,5 +1,6 @@
 """The route for AG-UI clients."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Collection
 from functools import partial
@@ -340,9 +341,10 @@ async def _fill(
 
 async def _messages(path: list[FoldedTurn], without_roles: list[str]) -> list[Object]:
     await paced((thread := StoredThread()).read(path, is_gated=False))
+    ordered = await asyncio.sleep(0, with_results_after_calls(thread.messages))
     return [
         message
-        for message in with_results_after_calls(thread.messages)
+        for message in ordered
         if message["role"] not in without_roles
         and not (FAILURES in without_roles and thread.is_failure(message))
     ]

@@ -9,10 +9,13 @@ import asyncio
 import time
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from itertools import islice
+from operator import attrgetter
 from typing import NamedTuple
 
 from relay.protocol.errors import RelayError
+from relay.protocol.names import LAST_NAME
 from relay.store import Store
 from relay.store.events import Failover, LifecycleEntry
 
@@ -46,14 +49,15 @@ class _Page:
         """Of all its entries, since any of them can be a reader's cursor."""
         self.sessions: list[str] = []
         """Sorted. Each had its latest change in this page when it was added."""
+        self.changes: list[ListChange] = []
+        """In the order of the log. Each was its session's latest when it was added."""
 
     def matching(self, patterns: Collection[str]) -> set[str]:
         found: set[str] = set()
         for pattern in patterns:
             prefix = pattern.removesuffix("*")
             start = bisect_left(self.sessions, prefix)
-            length = None if prefix == pattern else len(prefix)
-            end = bisect_right(self.sessions, prefix, start, key=lambda session: session[:length])
+            end = bisect_right(self.sessions, prefix if prefix == pattern else prefix + LAST_NAME, start)
             found.update(self.sessions[start:end])
         return found
 
@@ -98,13 +102,22 @@ class Window:
         work = 0
         for page in self._pages[bisect_right(self._pages, cursor, key=_last_offset) :]:
             sessions, last = page.matching(patterns), _last_offset(page)
-            changes += sorted(c for c in map(self._latest.__getitem__, sessions) if cursor < c.offset <= last)
+            changes += islice(self._changes_of(sessions, page, cursor), _STEP_CHANGES + 1)
             if len(changes) > _STEP_CHANGES:
                 return BacklogStep(changes[:_STEP_CHANGES], changes[_STEP_CHANGES - 1].offset, is_last=False)
             cursor, work = last, work + len(sessions) + len(patterns)
             if work >= _STEP_WORK:
                 break
         return BacklogStep(changes, cursor, is_last=cursor == self.end)
+
+    def _changes_of(self, sessions: set[str], page: _Page, cursor: int) -> Iterable[ListChange]:
+        """Those latest changes of the sessions that are in this page and after the cursor, in order."""
+        latest = self._latest
+        if len(sessions) > _STEP_CHANGES:  # Several steps will take from this page, so none sorts it all.
+            later = page.changes[bisect_right(page.changes, cursor, key=_offset) :]
+            return (each for each in later if each.session in sessions and latest[each.session] is each)
+        last = _last_offset(page)
+        return sorted([each for each in map(latest.__getitem__, sessions) if cursor < each.offset <= last])
 
     def _has(self, offset: int) -> bool:
         index = bisect_left(self._pages, offset, key=_last_offset)
@@ -116,13 +129,19 @@ class Window:
     def _fill(self, page: _Page, entries: Sequence[LifecycleEntry]) -> None:
         page.offsets.extend(entry.offset for entry in entries)
         self.entry_count += len(entries)
+        added = []
         for offset, session, change, _ in reversed(entries):
             known = self._latest.get(session)
             if (known is None or known.offset < offset) and change.is_listed:
-                self._latest[session] = ListChange(offset, session)
+                added.append(latest := ListChange(offset, session))
+                self._latest[session] = latest
                 if known is None or known.offset < page.offsets[0]:
                     page.sessions.append(session)
         page.sessions.sort()
+        page.changes += reversed(added)
+
+
+_offset = attrgetter("offset")
 
 
 def _last_offset(page: _Page) -> int:

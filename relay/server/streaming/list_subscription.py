@@ -11,7 +11,14 @@ from typing import Literal
 
 from relay.protocol.errors import RelayError
 from relay.protocol.offsets import Position
-from relay.protocol.reads.stream_events import End, ListEvent, ListMarker, Retry, SessionChanged
+from relay.protocol.reads.stream_events import (
+    End,
+    ListEvent,
+    ListMarker,
+    Retry,
+    SessionChange,
+    SessionsChanged,
+)
 from relay.server.streaming.list_feed import POLL_SECONDS, ListFeed
 from relay.server.streaming.list_states import ListUpdate
 from relay.server.streaming.subscription import DirectSink, Subscription
@@ -129,16 +136,22 @@ class ListSubscription(Subscription[ListEvent]):
     def _advance(self, updates: Iterable[ListUpdate]) -> list[ListEvent]:
         """Move the cursor past these updates, and return the events of those whose state was read."""
         events: list[ListEvent] = []
+        changes: list[SessionChange] = []
         for update in updates:
-            if not update.session:
-                events.append(self._move_to("reset", update.offset))
-                continue
-            cursor_before, self._cursor = self._resume_cursor, max(self.offset, update.offset)
-            if update.is_unread:
-                self._cursor_before_overdue, self._overdue[update.session] = cursor_before, update
+            offset, session, document, is_unread = update
+            if not session:
+                events += [SessionsChanged(changes), self._move_to("reset", offset)]
+                changes = []
+            elif is_unread:
+                self._cursor_before_overdue, self._overdue[session] = self._resume_cursor, update
+                self._cursor = max(self.offset, offset)
             else:
-                self._overdue.pop(update.session, None)
-                events.append(SessionChanged(self._resume_cursor, update.session, update.document))
+                self._overdue.pop(session, None)
+                self._cursor = cursor = max(self._cursor or 0, offset)
+                cursor = self._cursor_before_overdue if self._overdue else cursor
+                changes.append(SessionChange(cursor, session, document))
+        if changes:
+            events.append(SessionsChanged(changes))
         if self._overdue and (self._retry_task is None or self._retry_task.done()):
             self._retry_task = asyncio.create_task(self._retry_overdue())
         return events

@@ -12,6 +12,7 @@ from typing import Generic, Self, TypeVar
 from starlette.types import Receive, Scope, Send
 
 from relay.dialects import HEARTBEAT, Dialect
+from relay.pacing import Pacer
 from relay.protocol.errors import RelayError
 from relay.protocol.reads.entries import Batch, Borrowed, Deferred, Piece
 from relay.protocol.reads.stream_events import Retry
@@ -103,7 +104,12 @@ class Sink(Generic[_Event]):
 
         This empties the list, so that a slow client does not keep a page of entries in memory.
         """
-        pieces = self._dialect.encode(events)
+        pieces, pacer = list[Piece](), Pacer()
+        for piece in self._dialect.encode(events):
+            if piece:
+                pieces.append(piece)
+            if pacer.is_due:
+                await pacer.pause()
         is_refused = any(isinstance(event, Retry) and event.reason == "stream_limit" for event in events)
         events.clear()
         if not self.has_started:
@@ -217,13 +223,13 @@ class Sink(Generic[_Event]):
 
 def _slices(pieces: Sequence[bytes | Borrowed]) -> Iterator[bytes]:
     """The pieces' bytes, cut and joined into slices of MAX_WRITE_BYTES."""
-    gathered = b""
+    gathered, room = list[bytes](), MAX_WRITE_BYTES
     for each in pieces:
         data, start = each.data if isinstance(each, Borrowed) else each, 0
-        while len(gathered) + len(data) - start >= MAX_WRITE_BYTES:
-            end = start + MAX_WRITE_BYTES - len(gathered)
-            yield gathered + data[start:end]
-            gathered, start = b"", end
-        gathered += data[start:]
-    if gathered:
-        yield gathered
+        while len(data) - start >= room:
+            yield b"".join([*gathered, data[start : start + room]])
+            gathered, start, room = [], start + room, MAX_WRITE_BYTES
+        gathered.append(data[start:])
+        room -= len(data) - start
+    if room < MAX_WRITE_BYTES:
+        yield b"".join(gathered)

@@ -4,7 +4,6 @@ The outbox updates it as it publishes, about once a second, so its order is even
 session that it gives is read afresh.
 """
 
-import asyncio
 import base64
 import contextlib
 import re
@@ -61,11 +60,10 @@ class SessionIndex:
             names, place = await self.names(
                 patterns, limit - len(found), updated_after=updated_after, after=place
             )
-            states = await asyncio.gather(*map(self._log.state, names), return_exceptions=True)
-            for name, state in zip(names, states, strict=True):
+            for name, state in (await self._log.states(names)).items():
                 if isinstance(state, Session):
                     found[name] = state
-                elif not isinstance(state, RelayError) or is_retryable(state) or state.code == "redis_denied":
+                elif is_retryable(state) or state.code == "redis_denied":
                     raise state
                 else:
                     self._outbox.run_soon("index", Job("prune", name))

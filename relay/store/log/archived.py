@@ -7,6 +7,7 @@ from functools import lru_cache
 from itertools import accumulate
 from operator import attrgetter
 
+from relay.pacing import paced
 from relay.protocol import turns
 from relay.protocol.conversation.folded import FoldedTurn, PackedTurn
 from relay.protocol.offsets import Position, decode_position
@@ -97,7 +98,7 @@ class ArchivedPages:
             count = min(_FOLDED_AHEAD, (wanted - place) // len(found) + 1)
             for segment in set(self.segments[max(0, number - count) : number]) - self.unfolded:
                 self._cache.fetch_folded_turns(self._folder, segment)
-        folded = found[place].unpack()
+        folded = await paced(found[place].unpack())
         if place == 0 and number:
             folded.previous = abs(self.segments[number - 1].turn)
         return folded

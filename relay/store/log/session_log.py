@@ -8,6 +8,7 @@ import msgspec
 from relay.pacing import paced
 from relay.protocol import turns
 from relay.protocol.conversation.tree import Tree
+from relay.protocol.errors import RelayError
 from relay.protocol.notes import TOKENS
 from relay.protocol.offsets import Position, decode_position
 from relay.protocol.reads.entries import Batch, Entry, Session
@@ -22,6 +23,7 @@ from relay.store.install.record import Install
 from relay.store.jobs import JobTopic
 from relay.store.log import operations
 from relay.store.log.conversations import Conversations
+from relay.store.log.many_states import ManyStates
 from relay.store.log.operations import Operation
 from relay.store.log.pager import Pager
 from relay.store.log.paths import Paths
@@ -69,6 +71,7 @@ class SessionLog:
         self._reader = LogReader(connections, keys, install, cache, self.settle, settings)
         self.budget = self._reader.budget
         """The memory for what readers have yet to take."""
+        self._many_states = ManyStates(connections, keys, self._reader.state)
         self._sub_agents = SubAgentCache()
         self.reader_notes = ReaderNotes(connections, keys)
         self.conversations = Conversations(
@@ -243,6 +246,10 @@ class SessionLog:
     async def state(self, session: str) -> Session:
         """The session now, with its details and pending requests, and without its last ending."""
         return await self._reader.state(session)
+
+    async def states(self, sessions: Sequence[str]) -> dict[str, Session | RelayError]:
+        """What `state` would return or raise for each session, at a fraction of the cost."""
+        return await self._many_states.read(sessions)
 
     async def summary(self, session: str, *, question: str = "") -> Session:
         """Like `state`, but without the pending requests, which can be many. `question` is the key of one."""

@@ -79,7 +79,7 @@ class TurnReader:
 
     def _keep_all(self, found: list[PackedTurn]) -> Steps[None]:
         for packed in found:
-            folded = packed.unpack()
+            folded = yield from packed.unpack()
             folded.following = folded.following if folded.following <= self._tail else 0
             self._cached.keep(folded)
             yield
@@ -118,7 +118,7 @@ class TurnReader:
                 if rest.id > start.id:
                     folder.following = rest.id
                 else:
-                    await paced(folder.add_folded(rest.unpack()))
+                    await paced(folder.add_folded(await paced(rest.unpack())))
                 continue
             page = await pager.read(cursor)
             if (verdict := cursors.check(cursor, page.extent)) == "reset" or page.session.tail < self._tail:

@@ -1,13 +1,15 @@
 """GET /v1/sessions"""
 
+import json
 import random
+from datetime import datetime, timedelta
 
 import pytest
 
 from relay.settings import Settings
 from relay.store import Store
 from relay.store.lifecycle.stream import Publication
-from tests.harness.streams import append, chunk
+from tests.harness.streams import append, ask, chunk, ending, prompt, update
 from tests.harness.waiting import wait_until
 
 
@@ -96,3 +98,27 @@ def test_the_index_keeps_nothing_of_an_expired_session(stack):
     redis.client.persist("relay:{kept}:state")
     wait_until(lambda: not redis.client.exists("relay:{*}:jobs:index"))
     assert [each.split()[-1] for each in redis.client.zrange("relay:{*}:names", 0, -1)] == [b"kept"] * 4
+
+
+def test_the_list_shows_each_session_as_its_own_route_does(stack):
+    """The list reads most sessions without the script that the route uses."""
+    relay = stack.relay(redis := stack.redis(), retention=3600)
+    details = {"agent": "pool", "title": "Größe", "metadata": {"a": [1]}, "config": {"model": "m"}}
+    for name in ("empty", "waiting", "queued"):
+        relay.http.post("/v1/sessions", json={"sessionId": name, **details}).raise_for_status()
+    for name in ("waiting", "queued", "queued"):
+        body = {"prompt": "Hello", "ifRunning": "queue"}
+        relay.http.post(f"/v1/sessions/{name}/prompt", json=body).raise_for_status()
+    for name in ("idle", "closed", "stray"):
+        append(relay, name, prompt("Hi"), update("session_info_update", title="Own"), chunk("x"), ending())
+    append(relay, "running", prompt("Hi"), chunk("x"))
+    append(relay, "asking", prompt("Hi"), ask(7))
+    relay.http.post("/v1/sessions/closed/close").raise_for_status()
+    redis.client.xadd("relay:{stray}:log", {"frame": json.dumps(chunk("y"))})
+
+    wait_until(lambda: len(ids(listed(relay))) == 8)
+    for document in listed(relay)["sessions"]:
+        own = relay.http.get(f"/v1/sessions/{document['sessionId']}").json()
+        expiries = [datetime.fromisoformat(each.pop("expiresAt")) for each in (document, own)]
+        assert document == own
+        assert abs(expiries[0] - expiries[1]) < timedelta(seconds=1)

@@ -1,0 +1,108 @@
+"""Reads the states of many sessions at once, for the list and its streams.
+
+The script that reads one session costs about five times as much as reading the state's fields. So this reads
+the fields, in one pipeline for each Redis primary. They are all there is to know of a session with no
+pending request, no queued prompt and no entry from another program. Any other session goes to the script.
+"""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from relay.protocol.errors import RelayError
+from relay.protocol.reads.entries import Details, Session
+from relay.protocol.turns import Phase
+from relay.store.redis.address import Node
+from relay.store.redis.connections import Connections
+from relay.store.redis.keys import FORMAT, Keys
+from relay.store.redis.link import Command
+
+_NEED_THE_SCRIPT = (b"deleted", b"pending", b"queue", b"suspension")
+_FIELDS = (
+    *(b"format", b"length", b"tail", b"turn", b"phase", b"closed", b"updated", b"deadline", b"cancel"),
+    *(b"agent", b"prompt", b"created", b"origin", b"title", b"agent_title", b"prompt_title"),
+    *(b"metadata", b"config", b"usage", b"name", *_NEED_THE_SCRIPT),
+)
+_FORMAT = b"%d" % FORMAT
+
+
+class ManyStates:
+    def __init__(
+        self, connections: Connections, keys: Keys, read_one: Callable[[str], Awaitable[Session]]
+    ) -> None:
+        self._connections, self._keys, self._read_one = connections, keys, read_one
+
+    async def read(self, sessions: Sequence[str]) -> dict[str, Session | RelayError]:
+        """For each session, in the given order, what `read_one` would return or raise."""
+        by_node: defaultdict[Node | None, list[str]] = defaultdict(list)
+        for session in sessions:
+            by_node[self._connections.node(self._keys.session(session).slot)].append(session)
+        found: dict[str, Session | RelayError] = {}
+
+        async def read_by_script(session: str) -> None:
+            try:
+                found[session] = await self._read_one(session)
+            except RelayError as error:
+                found[session] = error
+
+        async def read_node(node: Node | None, names: list[str]) -> None:
+            try:
+                found.update(await self._read_fields(node, names) if node else {})
+            except RelayError as error:
+                found.update(dict.fromkeys(names, error))
+            await asyncio.gather(*(read_by_script(name) for name in names if name not in found))
+
+        await asyncio.gather(*(read_node(node, names) for node, names in by_node.items()))
+        return {session: found[session] for session in sessions}
+
+    async def _read_fields(self, node: Node, sessions: list[str]) -> dict[str, Session]:
+        commands: list[Command] = [("TIME",)]
+        for keys in map(self._keys.session, sessions):
+            commands += (("HMGET", keys.state, *_FIELDS), ("XLEN", keys.log), ("PTTL", keys.state))
+        clock, *replies = await self._connections.link("read", node).send(commands)
+        if not isinstance(clock, list):
+            return {}
+        now_ms = int(clock[0]) * 1000 + int(clock[1]) // 1000
+        rows = zip(sessions, replies[::3], replies[1::3], replies[2::3], strict=True)
+        return {name: state for name, *row in rows if (state := _plain_state(now_ms, *row))}
+
+
+def _plain_state(now_ms: int, values: Any, length: Any, ttl_ms: Any) -> Session | None:
+    """None if the script must read the session. That is also so if a reply is an error, such as MOVED."""
+    if not (isinstance(values, list) and isinstance(ttl_ms, int)):
+        return None
+    field = dict(zip(_FIELDS, values, strict=True))
+    is_plain = field[b"format"] == _FORMAT and int(field[b"length"] or 0) == length
+    if not is_plain or any(values[-len(_NEED_THE_SCRIPT) :]):
+        return None
+    tail, phase = int(field[b"tail"] or 0), field[b"phase"]
+    due_ms = int(field[b"deadline"] or now_ms)
+    due_ms = min(due_ms, int(field[b"cancel"] or due_ms))
+    return Session(
+        tail=tail,
+        last_turn=int(field[b"turn"] or 0),
+        phase=Phase(phase.decode()) if phase else Phase.IDLE,
+        closed=field[b"closed"] is not None,
+        updated_ms=int(field[b"updated"] or 0) or tail // 1000,
+        expires_ms=now_ms + ttl_ms if ttl_ms >= 0 else None,
+        expires_in=ttl_ms / 1000 if ttl_ms >= 0 else None,
+        due_in=(due_ms - now_ms) / 1000 if phase else None,
+        agent=_text(field[b"agent"]) or "",
+        prompt_id=_text(field[b"prompt"]) or "",
+        details=Details(
+            created=int(field[b"created"] or 0),
+            origin=None if field[b"origin"] is None else int(field[b"origin"]),
+            title=_text(field[b"title"]),
+            agent_title=_text(field[b"agent_title"]),
+            prompt_title=_text(field[b"prompt_title"]),
+            metadata=_text(field[b"metadata"]) or "{}",
+            config=_text(field[b"config"]) or "{}",
+            usage=_text(field[b"usage"]) or "",
+            last_holder=_text(field[b"name"]) or "",
+        ),
+    )
+
+
+def _text(value: bytes | None) -> str | None:
+    return None if value is None else value.decode()
