@@ -80,7 +80,7 @@ class Server(uvicorn.Server):
     async def run_until_stopped(self) -> None:
         """Raises ValueError if Redis turns out not to suit the settings."""
         async with serve_metrics(self.replica.settings, self.replica.metrics.registry):
-            _collect_less_often()
+            gc.freeze()  # What exists by now stays, so no collection needs to look at it.
             logger.info("Listening on %s", self.url)
             await self.serve([self._listener])
         if self.replica.health.refusal:
@@ -162,12 +162,6 @@ def _listen(settings: Settings) -> socket.socket:
         with contextlib.suppress(OSError):
             listener.setsockopt(socket.IPPROTO_TCP, option, _UNSENT_IN_KERNEL)
     return listener
-
-
-def _collect_less_often() -> None:
-    """By default each page of a replay sets off several collections, which find nothing."""
-    gc.freeze()
-    gc.set_threshold(20_000)
 
 
 def _allow_many_files() -> int:
