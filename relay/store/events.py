@@ -76,6 +76,15 @@ class RequestAnswered(_Event, tag="request_answered"):
     turn: int | None = None
 
 
+class FeedbackGiven(_Event, tag="feedback_given"):
+    """Somebody has rated a turn, or has taken a rating back. The comment is only in the session."""
+
+    turn: int
+    subject: str | None = None
+    rating: Literal[1, -1] | None = None
+    """None if the rating was taken back."""
+
+
 class Action(_Event, tag="action"):
     """What a caller did with this change, for the audit record. The caller hands it to the write."""
 
@@ -106,6 +115,7 @@ Event = (
     | TurnEnded
     | RequestOpened
     | RequestAnswered
+    | FeedbackGiven
     | Action
     | FramesStored
     | Failover
@@ -129,7 +139,8 @@ class Change(msgspec.Struct, omit_defaults=True, gc=False):
     @property
     def is_listed(self) -> bool:
         """Whether the list of sessions would show a difference."""
-        return any(not isinstance(event, FirstContent | Action | FramesStored) for event in self.events)
+        unlisted = FirstContent | FeedbackGiven | Action | FramesStored
+        return any(not isinstance(event, unlisted) for event in self.events)
 
 
 class LifecycleEntry(NamedTuple):
