@@ -25,6 +25,7 @@ from benchmarks import (
     resuming,
     retries,
     scripts,
+    searching,
     targets,
     workers,
 )
@@ -48,6 +49,7 @@ SCENARIOS = {
         *(conversations.suspended, conversations.sidebars),
         *(crowds.idle, crowds.reconnect, crowds.connections),
         *(listing.listing, scripts.scripts, publishing.publisher, publishing.tap),
+        searching.search,
         replicas.replicas,
         workers.workers,
         retries.retries,

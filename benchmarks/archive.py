@@ -52,7 +52,7 @@ async def _fill(url, session, count=FRAMES):
                     await publisher.flush()
 
 
-async def _copy(redis, names):
+async def copy_model(redis, names):
     """Sessions like `model`, last appended to two hours ago."""
     site = Site(redis, None)
     for name in names:
@@ -95,7 +95,7 @@ async def moving(results, rounds, minio):
             redis, place = stack.redis(slowlog_max_len=1), S3(minio)
             await _fill(redis.url, "model")
             empty = _used(redis)
-            await _copy(redis, names)
+            await copy_model(redis, names)
             full, started = _used(redis), time.monotonic()
             redis.client.config_set("slowlog-max-len", 100_000, "slowlog-log-slower-than", 2000)
             redis.client.slowlog_reset()
@@ -165,7 +165,7 @@ async def scaling(results, rounds, minio):
             relay = relays[others] = stack.enter_context(Archiving(redis, S3(minio), after=3600))
             headers = relay.authorization("publish read admin", "*")
             relay.replica.http.post("/v1/sessions/model/frames", content=body, headers=headers)
-            await _copy(redis, names := [f"other-{number}" for number in range(others)])
+            await copy_model(redis, names := [f"other-{number}" for number in range(others)])
             await moved(redis, names)
             await _swept(redis)
         for number in range(rounds):
@@ -199,7 +199,7 @@ async def overflow(results, rounds, minio):
 
 async def _costs(relay, names, headers):
     redis, http, marks = relay.store, relay.replica.http, [sum(relay.cpu())]
-    await _copy(redis, names)
+    await copy_model(redis, names)
     await moved(redis, names)
     marks.append(sum(relay.cpu()))
     for name in names:

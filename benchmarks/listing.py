@@ -18,7 +18,7 @@ async def listing(results, rounds):
     """One prefix among 200,000 sessions."""
     with Relay() as relay:
         empty = relay.store.client.info("memory")["used_memory"]
-        await make_sessions(relay.store.url, GROUPS, _parsed(frame(0)))
+        await make_sessions(relay.store.url, GROUPS, idle_frames())
         used = relay.store.client.info("memory")["used_memory"] - empty
         results.add("Storage", "relay", {"Redis bytes/session of one frame": used / sum(GROUPS.values())})
         headers = relay.authorization("read", "*")
@@ -31,9 +31,9 @@ async def listing(results, rounds):
                 results.add("List among 200,000 sessions", f"{prefix}* ({count:,})", {"ms": took * 1000})
 
 
-def _parsed(text):
+def idle_frames():
     """Outside a turn, or 200,000 of those would be running."""
-    return [frames.parse(text.replace(b"agent_message_chunk", b"an_update_of_no_use"), frames.NO_LIMITS)]
+    return [frames.parse(frame(0).replace(b"agent_message_chunk", b"an_update_of_no_use"), frames.NO_LIMITS)]
 
 
 async def make_sessions(url, groups, first):

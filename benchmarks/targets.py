@@ -17,6 +17,7 @@ MESSAGE, FIRST_TOKEN = "One more message after 200 turns", "First token after 50
 DELTAS, OPENING = "2,000 STATE_DELTAs", "Opening 1,100 turns by AG-UI"
 SNAPSHOTS, APPROVALS = "An endpoint's log of 100 turns", "300 approvals of one turn"
 TURNS, RESUMING = "The last 20 of 1,000 turns", "1,000 list streams, 10,000 changes behind"
+SEARCH = "Search through 1,000 archived chats"
 MEMORY = "A replica's memory"
 CRASH, HAND_OVER, STEP = "Going on after a crash", "Going on after a hand-over", "A step of one token"
 
@@ -55,6 +56,14 @@ AT_MOST = [
      (CONNECTIONS, "relay", "10 readers")),
     ("List, 8,000 match: ms", 50, (LIST, "middling-* (8,000)", "ms")),
     ("List, the oldest 9,000 match: ms", 50, (LIST, "dormant-* (9,000)", "ms")),
+    ("Search, cold: ms", 2000, (SEARCH, "among 200,000", "cold ms")),
+    *((f"Search, then ms, {name}", 50, (SEARCH, "among 200,000", f"then ms, {name}"))
+      for name in ("a word that no chat has", "two words of every chat")),
+    *((f"Search among 10 times the sessions: {name}", 1.2, (SEARCH, "among 200,000", name),
+       (SEARCH, "among 20,000", name)) for name in ("cold ms", "then ms, a word that no chat has")),
+    *((f"Search, a new message {where}: found after, s", 2,
+       (SEARCH, f"a new message {where}", "found on two replicas after, s"))
+      for where in ("in an old chat", "in a new chat")),
     ("Longest script, ms", 100, ("Longest script", "any", "ms")),
     ("Tap: added to a message, ms", 1, ("Tap, median round trip", "relay", "added to a message, ms")),
     ("Archived session: bytes in Redis", 2000, (MOVING, "relay", "after")),

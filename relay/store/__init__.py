@@ -40,6 +40,7 @@ from relay.store.redis.failures import Cause, RedisUnavailable
 from relay.store.redis.in_sync import InSyncSet
 from relay.store.redis.keys import Keys
 from relay.store.redis.probe import Role, log_problems
+from relay.store.search.session_search import SessionSearch
 from relay.store.signing import UrlSigner
 from relay.supervisor import Task
 
@@ -113,6 +114,7 @@ class Store:
             folds_turns=bool(role),
         )
         self.index = SessionIndex(connections, keys, install, log, self.lifecycle, outbox)
+        self.search = SessionSearch(self.index, log, settings)
         self.queue = WorkQueue(connections, keys, channels, notices, log, settings)
         self.archive = Archive(
             connections, keys, cache, install, jobs.archive, outbox, migration, log, settings
@@ -157,6 +159,7 @@ class Store:
             return tasks | {"archive": self.archive.report_if_unreadable}
         tasks |= {
             "rollout": self._rollout.run,
+            "search": self.search.drop_unused_texts,
             "pruning": lambda: self._jobs.index.run({"prune": self.index.prune}),
         }
         return tasks | self.archive.replica_tasks()
@@ -167,6 +170,7 @@ class Store:
         await self._connections.close()
 
     async def close(self) -> None:
+        await self.search.close()
         await self.log.conversations.close()
         await self._cache.close()
         await self._outbox.close()

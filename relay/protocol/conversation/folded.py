@@ -94,6 +94,11 @@ class FoldedTurn:
         return bool(self.entries) and self.entries[0].position == self.id and self.entries[0].turn != 0
 
     @property
+    def has_damage(self) -> bool:
+        """Whether it lacks entries that the log once had. Unlike a writer's hole, that gap has no turn."""
+        return self.has_gap and any(each.mark == turns.HOLE and not each.turn for each in self.entries)
+
+    @property
     def weight(self) -> int:
         """About the memory that the turn takes, with one view of it."""
         return 2 * self.size + _ENTRY_OBJECT_BYTES * (len(self.entries) + 1)

@@ -3,16 +3,15 @@
 import re
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 from urllib.parse import quote, unquote
-
-import msgspec
 
 from relay.protocol import files, turns
 from relay.protocol.conversation import placeholders
 from relay.protocol.conversation.fold import Conversation
 from relay.protocol.conversation.folded import FoldedTurn
 from relay.protocol.conversation.items import EndingItem, Item, MessageItem, ToolItem, child_of_item
+from relay.protocol.conversation.simple_turns import simple_turn
 from relay.protocol.jsontext import member, well_formed
 from relay.protocol.steps import Steps
 
@@ -118,63 +117,11 @@ def _exchanges(turn: FoldedTurn, tools: bool) -> Steps[list[Exchange]]:
     """A turn whose start is trimmed has none."""
     if not turn.has_start:
         return []
-    if simple := _simple_exchange(turn):
-        return [simple]
-    return (yield from _exchanges_by_fold(turn, tools))
-
-
-class _TextBlock(msgspec.Struct, gc=False):
-    type: Literal["text"]
-    text: str
-
-
-class _PromptParams(msgspec.Struct, gc=False):
-    prompt: list[_TextBlock]
-
-
-class _Prompt(msgspec.Struct, gc=False):
-    params: _PromptParams
-
-
-class _AnswerUpdate(msgspec.Struct, gc=False, rename="camel"):
-    session_update: Literal["agent_message_chunk"]
-    content: _TextBlock
-    message_id: str | None = None
-
-
-class _AnswerParams(msgspec.Struct, gc=False, rename="camel", forbid_unknown_fields=True):
-    """A sub-agent's frame has a `_meta` too, and so does not pass for one of these."""
-
-    session_id: str
-    update: _AnswerUpdate
-
-
-class _Answer(msgspec.Struct, gc=False):
-    params: _AnswerParams
-
-
-_SIMPLE_MARKS = [turns.PROMPT, turns.CONTENT, turns.END]
-_decode_prompt, _decode_answer = msgspec.json.Decoder(_Prompt).decode, msgspec.json.Decoder(_Answer).decode
-
-
-def _simple_exchange(turn: FoldedTurn) -> Exchange | None:
-    """What `_exchanges_by_fold` gives for a text prompt with a text answer, in a tenth of the time.
-
-    Most turns are like that. For any other, this returns None.
-    """
-    if len(turn.entries) != len(_SIMPLE_MARKS) or [each.mark for each in turn.entries] != _SIMPLE_MARKS:
-        return None
-    try:
-        prompt = _BREAK.join(block.text for block in _decode_prompt(turn.entries[0].frame).params.prompt)
-        update = _decode_answer(turn.entries[1].frame).params.update
-    except (msgspec.DecodeError, UnicodeError):
-        return None
-    answer = update.content.text
-    if not (prompt and answer) or placeholders.is_in(prompt) or placeholders.is_in(answer):
-        return None
-    has_own_id = update.message_id is not None and not is_generated_id(update.message_id)
-    prompt, answer = _BREAK + prompt, _BREAK + answer if has_own_id else answer
-    return Exchange(prompt, answer, len(prompt) + len(answer))
+    if (simple := simple_turn(turn)) is None:
+        return (yield from _exchanges_by_fold(turn, tools))
+    has_own_id = simple.message_id is not None and not is_generated_id(simple.message_id)
+    prompt, answer = _BREAK + simple.prompt, _BREAK + simple.answer if has_own_id else simple.answer
+    return [Exchange(prompt, answer, len(prompt) + len(answer))]
 
 
 def _exchanges_by_fold(turn: FoldedTurn, tools: bool) -> Steps[list[Exchange]]:

@@ -46,9 +46,14 @@ IDEMPOTENCY_KEY = {
 def parse_query(call: Call, kind: type[_Query]) -> _Query:
     if not call.scope["query_string"]:
         return kind()
+    known = schema.fields_of(kind)
+    if kind.__struct_config__.forbid_unknown_fields and (
+        unknown := call.request.query_params.keys() - {*known, "access_token"}
+    ):
+        raise RelayError("bad_request", f"the query takes {', '.join(known)}, not {min(unknown)[:40]!r}")
     members = {
         name: _as_json(text, field.kind)
-        for name, field in schema.fields_of(kind).items()
+        for name, field in known.items()
         if (text := call.query(name)) is not None
     }
     return schema.parse(kind, members)

@@ -43,6 +43,13 @@ class QueuedPrompt(Struct):
     text: Annotated[str, doc("Its first 80 characters.")]
 
 
+class Match(Struct):
+    turn: Annotated[
+        Turn | None, doc("The newest turn with the most of the words. Null if only the title has any.")
+    ]
+    snippet: Annotated[str, doc("One line of plain text around one of the words.")]
+
+
 class Session(Struct, rename="camel"):
     session_id: Name
     offset: Annotated[Offset, doc("Of the last entry; 0 if there is none.")]
@@ -63,6 +70,7 @@ class Session(Struct, rename="camel"):
     config: dict[str, str | bool]
     queued: Annotated[list[QueuedPrompt], doc("The prompts that wait, in order.")]
     warning: Annotated[str | UnsetType, doc("Only on creation, if no worker has served its pool.")] = UNSET
+    match: Annotated[Match | UnsetType, doc("Only in the results of a search.")] = UNSET
 
 
 class Item(Struct):

@@ -8,11 +8,13 @@ from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from relay.protocol import names
+from relay.protocol.conversation import search
 from relay.protocol.errors import RelayError
 from relay.protocol.schema import (
     JsonObject,
     described_as,
     doc,
+    keywords,
 )
 from relay.server.responses import json_response
 from relay.server.routes import calls, native, parameters, schemas
@@ -48,7 +50,12 @@ async def show(call: Call) -> Response:
     return json_response(session_document(call.session, await call.replica.store.log.state(call.session)))
 
 
-class ListQuery(Struct, rename="camel"):
+class ListQuery(Struct, rename="camel", forbid_unknown_fields=True):
+    q: Annotated[
+        str,
+        keywords(maxLength=search.MAX_QUERY_CHARS),
+        doc("Only sessions whose title, prompts or answers contain each of these words, in any letter case."),
+    ] = ""
     prefix: Annotated[str, doc("Only sessions whose id starts with this.")] = ""
     updated_after: Annotated[
         Annotated[datetime, Meta(tz=True)] | None, doc("Only sessions updated after this time.")
@@ -73,8 +80,9 @@ def _refuse_list(call: Call, error: RelayError) -> ASGIApp:
     refuse=_refuse_list,
     id="listSessions",
     tag="Reading",
-    summary="List sessions",
-    description="Those that the credential covers, last updated first. The list is eventually consistent.",
+    summary="List or search sessions",
+    description="Those that the credential covers, last updated first. The list is eventually consistent. "
+    "A page of a search that runs out of time has a `next`, even if it has no sessions.",
     parameters=LAST_EVENT_ID,
     responses={
         200: Returns(
@@ -83,18 +91,29 @@ def _refuse_list(call: Call, error: RelayError) -> ASGIApp:
             {JSON: SessionPage, SSE: schemas.ListMessage},
         )
     },
-    errors=["unavailable"],
+    errors=["unavailable", "archive_unavailable"],
 )
 async def index(call: Call, query: ListQuery) -> ASGIApp:
+    words = search.words_of(query.q)
     if _wants_changes(call):
+        if words:
+            raise RelayError("bad_request", 'the list\'s stream takes no "q"')
         return _changes(call, query.prefix)
-    found, cursor = await call.replica.store.index.page(
-        names.narrow(call.grant.sessions, query.prefix),
-        query.limit,
-        updated_after=round(query.updated_after.timestamp() * 1000) if query.updated_after else 0,
-        cursor=query.cursor,
+    store, patterns = call.replica.store, names.narrow(call.grant.sessions, query.prefix)
+    since = round(query.updated_after.timestamp() * 1000) if query.updated_after else 0
+    if not words:
+        found, cursor = await store.index.page(
+            patterns, query.limit, updated_after=since, cursor=query.cursor
+        )
+        return json_response(SessionPage([session_document(*pair) for pair in found.items()], cursor))
+    matches, cursor = await store.search.page(
+        patterns, words, query.limit, updated_after=since, cursor=query.cursor
     )
-    return json_response(SessionPage([session_document(*pair) for pair in found.items()], cursor))
+    documents = [
+        session_document(session, state) | {"match": schemas.Match(turn, snippet)}
+        for session, (state, turn, snippet) in matches.items()
+    ]
+    return json_response(SessionPage(documents, cursor))
 
 
 def _wants_changes(call: Call) -> bool:

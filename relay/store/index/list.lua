@@ -1,7 +1,7 @@
 -- One step of listing sessions, last updated first.
 --
 -- KEYS: sessions by time, sessions by name. ARGV: the request (see session_index.py).
--- Returns the sessions found and, unless the list is at its end, the last session looked at and its time.
+-- Returns the sessions found, their times and, unless the list is at its end, the last session looked at and its time.
 
 local PERIODS, label = require('index.sessions').PERIODS, require('index.sessions').label
 
@@ -86,4 +86,6 @@ for _ = 1, STRIDES do
   for i = 1, math.min(room, #ranks) do found[#found + 1] = matches[ranks[i]] end
   rank = #ranks > room and ranks[room] + 1 or till
 end
-return rank < stop and {found, at_rank(rank - 1)} or {found}
+local times = {}
+for i, name in ipairs(found) do times[i] = redis.call('ZSCORE', by_time, name) end
+return rank < stop and {found, times, at_rank(rank - 1)} or {found, times}

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from relay.protocol.errors import RelayError, is_retryable
+from relay.protocol.errors import RelayError
 from relay.protocol.names import can_match
 from relay.protocol.reads.entries import Session
 from relay.store.install.record import Install
@@ -51,31 +51,31 @@ class SessionIndex:
         self, patterns: Sequence[str], limit: int, *, updated_after: int = 0, cursor: str = ""
     ) -> tuple[dict[str, Session], str | None]:
         """The sessions that match, each with its present state, and the cursor of the next page."""
-        if self._install.archives:  # An empty list would say that the sessions are gone.
-            await self._install.require_whole()
         found: dict[str, Session] = {}
-        place = _decode_cursor(cursor) if cursor else None
-        patterns = list(filter(can_match, patterns))
+        place = decode_cursor(cursor)
         for _ in range(_MOST_ROUNDS):  # The index may still name sessions that have expired.
-            names, place = await self.names(
+            places, place = await self.places(
                 patterns, limit - len(found), updated_after=updated_after, after=place
             )
-            for name, state in (await self._log.states(names)).items():
+            for name, state in (await self._log.states([name for _, name in places])).items():
                 if isinstance(state, Session):
                     found[name] = state
-                elif is_retryable(state) or state.code == "redis_denied":
+                elif not is_unlisted(state):
                     raise state
                 else:
                     self._outbox.run_soon("index", Job("prune", name))
             if place is None or len(found) == limit:
                 break
-        return found, base64.urlsafe_b64encode(f"{place[0]} {place[1]}".encode()).decode() if place else None
+        return found, encode_cursor(place)
 
-    async def names(
+    async def places(
         self, patterns: Sequence[str], limit: int, *, updated_after: int = 0, after: Place | None = None
-    ) -> tuple[list[str], Place | None]:
-        """The ids that match, and the place to go on from if there may be more."""
-        found: list[str] = []
+    ) -> tuple[list[Place], Place | None]:
+        """The sessions that match, and the place to go on from if there may be more."""
+        if self._install.archives:  # An empty list would say that the sessions are gone.
+            await self._install.require_whole()
+        found: list[Place] = []
+        patterns = list(filter(can_match, patterns))
         while True:
             request = {
                 "ids": [pattern for pattern in patterns if not pattern.endswith("*")],
@@ -85,8 +85,8 @@ class SessionIndex:
                 **({"time": after[0], "name": after[1]} if after else {}),
             }
             command = ("EVALSHA", _LIST, 2, self._by_time, self._by_name, msgspec.msgpack.encode(request))
-            [(names, *more)] = await self._connections.call("read", self._slot, command)
-            found += [name.decode() for name in names]
+            [(names, times, *more)] = await self._connections.call("read", self._slot, command)
+            found += zip(map(int, times), map(bytes.decode, names), strict=True)
             after = (int(float(more[0][1])), more[0][0].decode()) if more else None
             if after is None or len(found) == limit:
                 return found, after
@@ -113,7 +113,18 @@ class SessionIndex:
         return None
 
 
-def _decode_cursor(cursor: str) -> Place:
+def is_unlisted(error: RelayError) -> bool:
+    """Whether the error of reading a session means that the list leaves it out, as it does a deleted one."""
+    return error.code in ("not_found", "deleted", "newer_format")
+
+
+def encode_cursor(place: Place | None) -> str | None:
+    return base64.urlsafe_b64encode(f"{place[0]} {place[1]}".encode()).decode() if place else None
+
+
+def decode_cursor(cursor: str) -> Place | None:
+    if not cursor:
+        return None
     with contextlib.suppress(ValueError):
         if match := _CURSOR.fullmatch(base64.urlsafe_b64decode(cursor).decode()):
             return int(match[1]), match[2]

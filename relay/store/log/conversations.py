@@ -41,8 +41,9 @@ class Conversations:
         self._tasks: set[asyncio.Task[None]] = set()
         self._folding = 0
 
-    async def open(self, session: str) -> Paths:
-        cached = self._cache.get(session)
+    async def open(self, session: str, *, keeps_turns: bool = True) -> Paths:
+        """Unless it `keeps_turns`, the read neither uses this process's cache nor adds to it."""
+        cached = self._cache.get(session) if keeps_turns else CachedSession()
         async with cached.checking:
             turns = cached.turns
             try:
@@ -57,7 +58,7 @@ class Conversations:
                 turns = cached.turns = turns.without_turns()
             turns.advance(found, int(state.tail), state.last_turn)
         reader = TurnReader(self._reader, self._stored, turns, session, found, state.tail)
-        on_read = partial(self._after_read, session, cached, reader)
+        on_read = partial(self._after_read, session, cached, reader, keeps_turns)
         return Paths(reader, Pager(self._reader, session), session, turns.tree, state.tail, on_read)
 
     def fold_soon(self, session: str, ended: int) -> None:
@@ -128,8 +129,9 @@ class Conversations:
             if parent.has_start and not parent.has_gap:
                 self._stored.save_soon(paths.session, await paths.parent_of(parent_id), parent)
 
-    def _after_read(self, session: str, cached: CachedSession, reader: TurnReader) -> None:
-        self._cache.count(session, cached)
+    def _after_read(self, session: str, cached: CachedSession, reader: TurnReader, is_kept: bool) -> None:
+        if is_kept:
+            self._cache.count(session, cached)
         if reader.lacks_folded_segments and not cached.turns.has_asked_for_folding:
             cached.turns.has_asked_for_folding = True
             self._start(self._ask_for_folding(session))

@@ -1,4 +1,4 @@
-"""Reads the states of many sessions at once, for the list and its streams.
+"""Reads the states of many sessions at once, for the list, its streams and search.
 
 The script that reads one session costs about five times as much as reading the state's fields. So this reads
 the fields, in one pipeline for each Redis primary. They are all there is to know of a session with no
@@ -35,9 +35,6 @@ class ManyStates:
 
     async def read(self, sessions: Sequence[str]) -> dict[str, Session | RelayError]:
         """For each session, in the given order, what `read_one` would return or raise."""
-        by_node: defaultdict[Node | None, list[str]] = defaultdict(list)
-        for session in sessions:
-            by_node[self._connections.node(self._keys.session(session).slot)].append(session)
         found: dict[str, Session | RelayError] = {}
 
         async def read_by_script(session: str) -> None:
@@ -48,15 +45,37 @@ class ManyStates:
 
         async def read_node(node: Node | None, names: list[str]) -> None:
             try:
-                found.update(await self._read_fields(node, names) if node else {})
+                found.update(await self._plain_states(node, names) if node else {})
             except RelayError as error:
                 found.update(dict.fromkeys(names, error))
             await asyncio.gather(*(read_by_script(name) for name in names if name not in found))
 
-        await asyncio.gather(*(read_node(node, names) for node, names in by_node.items()))
+        await asyncio.gather(*(read_node(node, names) for node, names in self._by_node(sessions).items()))
         return {session: found[session] for session in sessions}
 
-    async def _read_fields(self, node: Node, sessions: list[str]) -> dict[str, Session]:
+    async def fields(self, sessions: Sequence[str], names: Sequence[str]) -> list[list[bytes | None]]:
+        """These fields of each session's state. A session that does not exist has None for each."""
+        found: dict[str, Any] = {}
+        words = [name.encode() for name in names]
+
+        async def read_node(node: Node | None, some: list[str]) -> None:
+            commands = [("HMGET", self._keys.session(session).state, *words) for session in some]
+            replies = await self._connections.link("read", node).send(commands) if node else commands
+            for session, command, reply in zip(some, commands, replies, strict=True):
+                if not isinstance(reply, list):  # `call` finds the primary, and raises any other error.
+                    [reply] = await self._connections.call("read", self._keys.session(session).slot, command)
+                found[session] = reply
+
+        await asyncio.gather(*(read_node(node, some) for node, some in self._by_node(sessions).items()))
+        return [found[session] for session in sessions]
+
+    def _by_node(self, sessions: Sequence[str]) -> dict[Node | None, list[str]]:
+        by_node: defaultdict[Node | None, list[str]] = defaultdict(list)
+        for session in sessions:
+            by_node[self._connections.node(self._keys.session(session).slot)].append(session)
+        return by_node
+
+    async def _plain_states(self, node: Node, sessions: list[str]) -> dict[str, Session]:
         commands: list[Command] = [("TIME",)]
         for keys in map(self._keys.session, sessions):
             commands += (("HMGET", keys.state, *_FIELDS), ("XLEN", keys.log), ("PTTL", keys.state))

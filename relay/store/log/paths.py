@@ -34,6 +34,11 @@ class Paths:
         """Whether `--max-frames` has removed any entries."""
         return self._turns.is_trimmed
 
+    @property
+    def trims(self) -> int:
+        """How many entries have been trimmed."""
+        return self._turns.trims
+
     async def page(
         self, count: int, *, leaf: int | None = None, before: int | None = None
     ) -> list[FoldedTurn]:
@@ -60,6 +65,20 @@ class Paths:
         """Up to `count` turns that lead to `turn`, which is not read itself."""
         start = await self._start_of(turn)
         return _revised(await self._walk(self.tree.parent(turn, start.previous), count, start))
+
+    async def every_turn(self, since: int) -> list[FoldedTurn]:
+        """The turns of all branches from that one on, without their revisions of each other."""
+        found: list[FoldedTurn] = []
+        last, child = self.tree.latest, None
+        while last >= since:
+            child = self._turns.cached(last, child) or await self._turns.read(last, child, ALL_TURNS)
+            if not child.entries:
+                break
+            found.append(child)
+            last = child.previous
+        if found:
+            self._note_read(found[0])
+        return found[::-1]
 
     async def turn(self, turn: int) -> FoldedTurn:
         """One turn by itself. It may have no entries, if all of those are trimmed."""

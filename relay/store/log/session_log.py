@@ -251,6 +251,9 @@ class SessionLog:
         """What `state` would return or raise for each session, at a fraction of the cost."""
         return await self._many_states.read(sessions)
 
+    async def fields_of(self, sessions: Sequence[str], names: Sequence[str]) -> list[list[bytes | None]]:
+        return await self._many_states.fields(sessions, names)
+
     async def summary(self, session: str, *, question: str = "") -> Session:
         """Like `state`, but without the pending requests, which can be many. `question` is the key of one."""
         return await self._reader.state(session, question)

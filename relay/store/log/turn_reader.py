@@ -9,7 +9,6 @@ from bisect import bisect_right
 from operator import attrgetter
 
 from relay.pacing import paced
-from relay.protocol import turns
 from relay.protocol.conversation.folded import FoldedTurn, PackedTurn, TurnFolder
 from relay.protocol.errors import RelayError
 from relay.protocol.offsets import Position
@@ -39,6 +38,7 @@ class TurnReader:
         self._reader, self._stored, self._cached, self._session = reader, stored, cached, session
         self._tail, self._archived_through, self._is_bare = tail, found.archived, found.kind == "bare"
         self._tree, self.is_trimmed = cached.tree, bool(found.trims or found.trimmed)
+        self.trims = found.trims
         self._archived: ArchivedPages | None = None
 
     @property
@@ -91,9 +91,7 @@ class TurnReader:
         folded = start if start.following or start.last >= end else await self._extend(start, end)
         folded.following = child.id if child and is_next and folded.last == end else folded.following
         # A gap may be a segment that is damaged today and repaired tomorrow, so such a turn is not kept.
-        if (folded.has_start or not turn) and not any(
-            each.mark == turns.HOLE and not each.turn for each in folded.entries
-        ):
+        if (folded.has_start or not turn) and not folded.has_damage:
             self._cached.keep(folded)
             if self._may_be_stored(turn) and not folded.is_running:
                 self._stored.save_soon(self._session, self._tree.parent(turn, folded.previous), folded)

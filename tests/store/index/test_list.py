@@ -79,8 +79,9 @@ async def test_pages_of_the_index_agree_with_a_plain_sort(redis, session, spread
     ):
         found, place = [], None
         for _ in range(12):
-            page, place = await store.index.names(patterns, 150, updated_after=since, after=place)
-            found += page
+            page, place = await store.index.places(patterns, 150, updated_after=since, after=place)
+            found += [name for _, name in page]
+            assert page == [(times[name], name) for _, name in page]
             if place is None:
                 break
         prefixes = tuple(pattern[:-1] for pattern in patterns if "*" in pattern)

@@ -1,0 +1,1 @@
+"""Search: a scan of one caller's chats, whose text each replica caches. There is no index."""
