@@ -8,6 +8,7 @@ import socket
 import sys
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 import click
@@ -21,6 +22,7 @@ from relay.cli.options import with_settings
 from relay.cli.terminal import printable
 from relay.client.http import Api, session_path, token_of
 from relay.protocol import jsontext
+from relay.protocol.conversation import search
 from relay.protocol.errors import RelayError, is_retryable
 from relay.protocol.names import check_name
 from relay.protocol.offsets import timestamp
@@ -48,18 +50,24 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, 
 @click.option(
     "--largest", is_flag=True, help="Order by memory in Redis. This needs Redis, not a relay's URL."
 )
+@click.option("--search", "words", default="", metavar="WORDS", help="Only sessions that have all the words.")
 @json_option
 @with_settings("redis", "client")
-def sessions(settings: Settings, starting_with: str, limit: int | None, largest: bool, as_json: bool) -> None:
+def sessions(
+    settings: Settings, starting_with: str, limit: int | None, largest: bool, words: str, as_json: bool
+) -> None:
     """List sessions, last updated first. Only --largest finds those made by a bare XADD."""
     if starting_with := starting_with.removesuffix("*"):  # A token's pattern has a star after its prefix.
         check_name(starting_with, "a prefix")
+    if largest and words:
+        raise click.UsageError("--largest and --search cannot be used together")
     most = limit or (sys.maxsize if as_json else _TABLE_ROWS)
     rows: list[Document] = []
 
     async def run() -> bool:
         """Returns whether there are more sessions, which it finds out by asking for one too many."""
-        found, count = (_largest if largest else _newest)(settings, starting_with, most + 1), 0
+        find = _largest if largest else partial(_newest, words=words)
+        found, count = find(settings, starting_with, most + 1), 0
         async with contextlib.aclosing(found):
             async for document in found:
                 if (count := count + 1) > most:
@@ -78,12 +86,12 @@ def sessions(settings: Settings, starting_with: str, limit: int | None, largest:
 
 def _print_table(rows: list[Document], *, with_sizes: bool) -> None:
     columns = ("SESSION", "STATE", "UPDATED", "OFFSET", *(("ENTRIES", "SIZE") * with_sizes))
-    table = Table(*columns, box=None, pad_edge=False)
+    table = Table(*columns, *(["MATCH"] if "match" in rows[0] else []), box=None, pad_edge=False)
     for row in rows:
         size = [str(row["entries"]), decimal(row["bytes"]) if row["bytes"] else "-"] if with_sizes else []
-        table.add_row(
-            Text(printable(row["sessionId"])), _state(row), row["updatedAt"], str(row["offset"]), *size
-        )
+        match = [Text(printable(row["match"]["snippet"]))] if "match" in row else []
+        name = Text(printable(row["sessionId"]))
+        table.add_row(name, _state(row), row["updatedAt"], str(row["offset"]), *size, *match)
     Console(width=600).print(table)  # It is so wide that no id is cut short.
 
 
@@ -135,7 +143,7 @@ async def _connect(settings: Settings, audit_record: AuditRecord | None = None) 
         await source.close()
 
 
-async def _newest(settings: Settings, prefix: str, count: int) -> AsyncGenerator[Document]:
+async def _newest(settings: Settings, prefix: str, count: int, words: str) -> AsyncGenerator[Document]:
     """Yield each session once, last updated first.
 
     An update moves a session to the pages that have been read already, so those pages are read again.
@@ -147,7 +155,7 @@ async def _newest(settings: Settings, prefix: str, count: int) -> AsyncGenerator
             cursor: str | None = ""
             pages = missed = newest = 0
             while cursor is not None:
-                page, cursor = await _page(source, prefix, min(count, _PAGE), since, cursor)
+                page, cursor = await _page(source, prefix, words, min(count, _PAGE), since, cursor)
                 newest = newest or max((_ms(document["updatedAt"]) for document in page), default=0)
                 began, pages = began or newest, pages + 1
                 for document in page:
@@ -162,12 +170,20 @@ async def _newest(settings: Settings, prefix: str, count: int) -> AsyncGenerator
 
 
 async def _page(
-    source: Store | Api, prefix: str, count: int, since: int, cursor: str
+    source: Store | Api, prefix: str, words: str, count: int, since: int, cursor: str
 ) -> tuple[list[Document], str | None]:
+    if isinstance(source, Store) and (wanted := search.words_of(words)):
+        matches, following = await source.search.page(
+            [prefix + "*"], wanted, count, updated_after=since, cursor=cursor
+        )
+        return [
+            operator_document(session, state) | {"match": {"turn": turn, "snippet": snippet}}
+            for session, (state, turn, snippet) in matches.items()
+        ], following
     if isinstance(source, Store):
         states, following = await source.index.page([prefix + "*"], count, updated_after=since, cursor=cursor)
         return [operator_document(*pair) for pair in states.items()], following
-    query = {"prefix": prefix, "limit": count, "updatedAfter": timestamp(since), "cursor": cursor}
+    query = {"q": words, "prefix": prefix, "limit": count, "updatedAfter": timestamp(since), "cursor": cursor}
     page = jsontext.loads(await source.call("GET", "v1/sessions", params=query))
     return page["sessions"], page["next"]
 

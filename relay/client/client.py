@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any, Self, cast
 from urllib.parse import quote
@@ -133,6 +133,7 @@ class Client:
     async def list(
         self,
         *,
+        q: str | None = None,
         prefix: str | None = None,
         updated_after: datetime | None = None,
         limit: int | None = None,
@@ -140,8 +141,17 @@ class Client:
     ) -> Sessions:
         """Last updated first. `cursor` is the `next` of the page before."""
         since = updated_after and updated_after.astimezone().isoformat()
-        query = {"prefix": prefix, "updatedAfter": since, "limit": limit, "cursor": cursor}
+        query = {"q": q, "prefix": prefix, "updatedAfter": since, "limit": limit, "cursor": cursor}
         return cast(Sessions, await self._call("GET", "v1/sessions", query=query))
+
+    async def search(self, words: str, *, prefix: str | None = None) -> AsyncIterator[Session]:
+        """Each session that has all the words, with its `match`, over as many pages as it takes."""
+        cursor: str | None = ""
+        while cursor is not None:
+            page = await self.list(q=words, prefix=prefix, cursor=cursor)
+            for session in page["sessions"]:
+                yield session
+            cursor = page["next"]
 
     async def _call(
         self,

@@ -8,6 +8,11 @@ class Queued(TypedDict):
     text: str
 
 
+class Match(TypedDict):
+    turn: int | None
+    snippet: str
+
+
 class Session(TypedDict):
     sessionId: str
     agent: str | None
@@ -24,6 +29,7 @@ class Session(TypedDict):
     updatedAt: str
     expiresAt: str | None
     warning: NotRequired[str]
+    match: NotRequired[Match]
 
 
 class Sessions(TypedDict):

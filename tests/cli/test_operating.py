@@ -159,3 +159,12 @@ def test_a_users_text_cannot_forge_a_log_line(form, capsys, monkeypatch):
     assert not re.search("[\x1b\r]", written)
     if form == "json":
         assert (json.loads(written)["level"], json.loads(written)["session"]) == ("error", evil)
+
+
+def test_sessions_searches_through_redis_and_a_relay(relay, redis, session):
+    append(relay, f"{session}-found", prompt("The \x1b[2J needle"))
+    append(relay, f"{session}-other", prompt("Hay"))
+    [row] = documents("sessions", session, "--search", "NEEDLE", "--redis", redis.url)
+    assert (row["sessionId"], row["match"]["snippet"]) == (f"{session}-found", "The \x1b[2J needle")
+    [_, line] = output("sessions", session, "--search", "needle", "--url", relay.url).splitlines()
+    assert line.startswith(f"{session}-found") and "needle" in line and "\x1b" not in line

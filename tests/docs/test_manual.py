@@ -67,6 +67,10 @@ def test_the_readme_and_the_pages_on_reading(fresh, run):
     assert run(sys.executable, "-c", *blocks("docs/how-to/read.md", "python")) == "Hello"
     assert "Agent: Hello\n" in run("bash", "-ec", *blocks("docs/how-to/read.md", "sh"))
 
+    fresh[1].http.post("/v1/sessions/ann:trip/frames", json=[prompt("To Lisbon"), chunk("Take the tram.")])
+    for command, language in ((("bash", "-ec"), "sh"), ((sys.executable, "-c"), "python")):
+        assert "To Lisbon Take the tram." in run(*command, *blocks("docs/how-to/search.md", language))
+
 
 @pytest.mark.slow
 def test_every_way_of_publishing(fresh, run, tmp_path):

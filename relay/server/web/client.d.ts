@@ -14,12 +14,16 @@ export class Relay {
   /** The sessions that the token may see, last updated first. `cursor` is the `next` of the page before. */
   listSessions(
     options?: Abortable & {
+      /** Only sessions that have all of these words. A page of those may be short, and still have a `next`. */
+      q?: string;
       prefix?: string;
       updatedAfter?: Date | string;
       limit?: number;
       cursor?: string | null;
     },
   ): Promise<{ sessions: Session[]; next: string | null }>;
+  /** Each session whose title, prompts or answers have all the words, over as many pages as it takes. */
+  searchSessions(words: string, options?: Abortable & { prefix?: string }): AsyncGenerator<Session>;
   /** The pools of workers that the token may use, and what each offers. */
   listAgents(options?: Abortable): Promise<{ agents: Agent[] }>;
   getSession(sessionId: string, options?: Abortable): Promise<Session>;
@@ -180,6 +184,8 @@ export interface Session {
   queued: { id: string; text: string }[];
   /** Only from `createSession`, if no worker has served the pool. */
   warning?: string;
+  /** Only from a search. `turn` is null if only the title has any of the words. `snippet` is plain text. */
+  match?: { turn: number | null; snippet: string };
 }
 
 export interface Agent {

@@ -18,7 +18,8 @@ from relay.store.bucket.segments import Block
 
 logger = logging.getLogger("relay")
 
-_FETCHES_AT_ONCE = 8
+_SEGMENTS_AT_ONCE = 8
+_FOLDED_AT_ONCE = 24  # These are small, and a search reads one for each of a user's chats.
 _KEEPING_BYTES = 1024  # The memory that a cached segment takes, however small it is.
 
 _Parser = Callable[[bytes], object]
@@ -46,7 +47,8 @@ class SegmentCache:
         self._kept: OrderedDict[str, tuple[Any, int]] = OrderedDict()
         """By path, what an object was parsed to, and the memory that this takes."""
         self._fetching: dict[str, asyncio.Task[Any]] = {}
-        self._slots = asyncio.Semaphore(_FETCHES_AT_ONCE)
+        self._segment_slots = asyncio.Semaphore(_SEGMENTS_AT_ONCE)
+        self._folded_slots = asyncio.Semaphore(_FOLDED_AT_ONCE)
         self._is_failing = False
 
     async def blocks(self, folder: str, segment: Segment) -> list[Block] | None:
@@ -90,7 +92,7 @@ class SegmentCache:
             task.add_done_callback(lambda _: (self._fetching.pop(path), task.cancelled() or task.exception()))
 
     async def _fetch(self, path: str, parse: _Parser) -> object:
-        async with self._slots:
+        async with self._folded_slots if parse is folded_segments.parse else self._segment_slots:
             data = await self._get(path)
             if data is None or (parsed := parse(data)) is None:
                 return None

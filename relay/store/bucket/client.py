@@ -17,7 +17,7 @@ from relay.store.redis.address import embedded_url
 if TYPE_CHECKING:
     from obstore.store import ObjectStore
 
-_THREADS = 32
+_THREADS = 56
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")

@@ -12,6 +12,7 @@ from relay.protocol import turns
 from relay.protocol.conversation.folded import FoldedTurn, PackedTurn
 from relay.protocol.offsets import Position, decode_position
 from relay.protocol.reads.entries import Batch, Entry, Extent, Page, Session
+from relay.protocol.steps import Steps
 from relay.store.bucket import layout
 from relay.store.bucket.cache import SegmentCache
 from relay.store.bucket.layout import Segment
@@ -103,6 +104,18 @@ class ArchivedPages:
             folded.previous = abs(self.segments[number - 1].turn)
         return folded
 
+    async def all_folded(self, tail: int) -> list[FoldedTurn] | None:
+        """Every turn of a log that ends at `tail`, if the segments have each of them whole and folded."""
+        ends = [0, *(segment.last for segment in self.segments)]
+        if ends[-1] != tail or ends[:-1] != [segment.after for segment in self.segments]:
+            return None
+        folded: list[FoldedTurn] = []
+        for number in range(len(self.segments)):
+            if not (found := await self._folded_turns(number)) or (folded and folded[-1].id == found[0].id):
+                return None
+            folded += await paced(_unpack_all(found))
+        return [turn for turn in folded if turn.id]
+
     async def folded_after(self, cursor: Position) -> PackedTurn | None:
         """The folded stretch of a turn that begins exactly after the cursor, if there is one."""
         found = await self._folded_turns(bisect_right(self.segments, cursor, key=_last)) or []
@@ -128,3 +141,11 @@ class ArchivedPages:
 
         batch = await self._shared_fetches.get((self._session, block.last), block.unpacked, fetch)
         return batch.entries, batch
+
+
+def _unpack_all(found: list[PackedTurn]) -> Steps[list[FoldedTurn]]:
+    folded = []
+    for packed in found:
+        folded.append((yield from packed.unpack()))
+        yield
+    return folded

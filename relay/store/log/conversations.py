@@ -61,6 +61,13 @@ class Conversations:
         on_read = partial(self._after_read, session, cached, reader, keeps_turns)
         return Paths(reader, Pager(self._reader, session), session, turns.tree, state.tail, on_read)
 
+    async def archived_turns(self, session: str, tail: int) -> list[FoldedTurn] | None:
+        """What `Paths.every_turn` gives, for less CPU, if the bucket has all of a log that ends at `tail`.
+
+        The turns do not say which turn comes before them.
+        """
+        return await (await self._reader.archived(session)).all_folded(tail)
+
     def fold_soon(self, session: str, ended: int) -> None:
         """Fold the session's last turns now, so that its next message does not have to wait for that."""
         if len(self._ended) < _MOST_WAITING:

@@ -22,7 +22,7 @@ from relay.store.search import loading
 from relay.store.search.texts import SessionText, TextCache, Version
 
 PAGE_SECONDS = 3.0
-_NAMES_AT_ONCE, _CHECKS_AT_ONCE, _LOADS_AT_ONCE = 1000, 250, 16
+_NAMES_AT_ONCE, _CHECKS_AT_ONCE, _LOADS_AT_ONCE = 1000, 250, 20
 _LOADS_AHEAD = 32
 _SWEEP_SECONDS = 30
 

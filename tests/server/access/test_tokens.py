@@ -13,12 +13,12 @@ import pytest
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from jwt.utils import base64url_encode
 
-from relay import BlockingPublisher, End, Frame, Publisher, RelayError, Settings, create_app, follow
+from relay import BlockingPublisher, Client, End, Frame, Publisher, RelayError, Settings, create_app, follow
 from relay.server.access import jwks
 from relay.server.access.tokens import Tokens
 from tests.harness.credentials import ADDRESSED, EXPECTED, OTHER_SECRET, SECRET, Issuer, bearer, token
 from tests.harness.processes import run_relay
-from tests.harness.streams import append, chunk, lines, open_stream, parse, read, texts_of
+from tests.harness.streams import append, chunk, lines, open_stream, parse, prompt, read, texts_of
 from tests.harness.waiting import eventually, wait_until
 
 OLD_SECRET = "the-secret-before-a-rotation-0123456789"
@@ -348,3 +348,19 @@ async def test_only_public_signing_keys_count(tokens, issuer):
     signed = token(kid="sig", **ADDRESSED).rpartition(".")[0]
     signature = base64url_encode(hmac.digest(public, signed.encode(), hashlib.sha256)).decode()
     assert await verdict(tokens, f"{signed}.{signature}") == "unauthorized"
+
+
+async def test_a_search_finds_nothing_outside_its_token(guarded, session):
+    for name in ("ann:1", "anna:1", "bob:1"):
+        guarded.http.post(
+            f"/v1/sessions/{session}{name}/frames", json=prompt(f"secret of {name}"), headers=bearer()
+        ).raise_for_status()
+
+    async def found(*sessions, **options):
+        async with Client(guarded.url, token=token("read", sessions)) as client:
+            return sorted([each["match"]["snippet"] async for each in client.search("secret", **options)])
+
+    assert len(await found(f"{session}*")) == 3  # The replica now has everybody's text.
+    assert await found(f"{session}ann:*") == await found(f"{session}ann:1") == ["secret of ann:1"]
+    assert await found(f"{session}ann:*", prefix=f"{session}bob:") == []
+    assert await found(f"{session}ann:*", prefix=session) == ["secret of ann:1"]

@@ -23,8 +23,16 @@ class Relay {
     return new Following(this.#http, "v1/sessions", { prefix, signal, silence }, after);
   }
 
-  async listSessions({ prefix, updatedAfter, limit, cursor, signal } = {}) {
-    return this.#call("v1/sessions", { query: { prefix, updatedAfter, limit, cursor }, signal });
+  async listSessions({ q, prefix, updatedAfter, limit, cursor, signal } = {}) {
+    return this.#call("v1/sessions", { query: { q, prefix, updatedAfter, limit, cursor }, signal });
+  }
+
+  async *searchSessions(words, { prefix, signal } = {}) {
+    let page = { next: "" };
+    while (page.next !== null) {
+      page = await this.listSessions({ q: words, prefix, cursor: page.next, signal });
+      yield* page.sessions;
+    }
   }
 
   async listAgents({ signal } = {}) {

@@ -249,3 +249,13 @@ test("a page of turns and the events after it give what the events alone do", as
   }
   assert.deepEqual(conversation, whole);
 });
+
+test("a search goes through every page", async () => {
+  const prefix = randomUUID();
+  const names = Array.from({ length: 52 }, (_, number) => `${prefix}-${number}`);
+  await Promise.all(names.map((name) => append(name, prompt(name === names[0] ? "Hay" : "A needle"))));
+  const found = [];
+  for await (const session of direct.searchSessions("NEEDLE", { prefix })) found.push(session);
+  assert.deepEqual(found.map((each) => each.sessionId).sort(), names.slice(1).sort());
+  assert.equal(found[0].match.snippet, "A needle");
+});

@@ -23,6 +23,7 @@ const sent = await relay.prompt(sessionId, "Again", { parent: page.turns[0].pare
 if (sent.turn === null) await relay.unqueue(sessionId, sent.queued);
 await relay.updateSession(sessionId, { title: null, metadata: { pinned: true } });
 for await (const event of relay.followSessions()) if (event.type === "session") event.session.title?.trim();
+for await (const found of relay.searchSessions("tram")) found.match?.snippet.trim();
 
 // @ts-expect-error: there is no such stop
 relay.follow(sessionId, { until: "later" });
