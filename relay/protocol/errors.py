@@ -15,6 +15,7 @@ STATUS = {
     "bare_session": 409,
     "closed": 409,
     "exists": 409,
+    "feedback_full": 409,
     "files_full": 409,
     "lease_held": 409,
     "newer_format": 409,

@@ -18,6 +18,10 @@ def check_name(name: object, what: str = "a session id") -> str:
     raise RelayError("bad_request", f"{what} {BAD_NAME}")
 
 
+def is_name(text: str) -> bool:
+    return _NAME.fullmatch(text) is not None
+
+
 def matches(patterns: Iterable[str], session: str) -> bool:
     """A pattern is a session id, or a prefix followed by a star."""
     for pattern in patterns:

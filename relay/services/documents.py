@@ -1,5 +1,6 @@
 """The JSON documents that the HTTP API, the commands and a worker's setup script show of a session."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -8,6 +9,7 @@ from relay.pacing import paced
 from relay.protocol.conversation.fold import Conversation
 from relay.protocol.conversation.folded import FoldedTurn
 from relay.protocol.conversation.turn_pages import turn_documents
+from relay.protocol.feedback import Feedback
 from relay.protocol.offsets import timestamp
 from relay.protocol.reads.entries import Session
 from relay.protocol.turns import Phase
@@ -37,7 +39,18 @@ def session_document(session: str, state: Session) -> Document:
     }
 
 
-async def turns_document(paths: Paths, path: list[FoldedTurn]) -> Document:
+def feedback_document(feedback: Feedback) -> Document:
+    return {
+        "subject": feedback.subject,
+        "rating": feedback.rating,
+        "comment": feedback.comment,
+        "updatedAt": timestamp(feedback.updated_ms),
+    }
+
+
+async def turns_document(
+    paths: Paths, path: list[FoldedTurn], feedback: Mapping[int, list[Document]] | None = None
+) -> Document:
     """The answer of `/turns`. It may have placeholders."""
     offset, conversation = int(paths.tail), Conversation()
     documents = await paced(turn_documents(path, conversation))
@@ -46,6 +59,8 @@ async def turns_document(paths: Paths, path: list[FoldedTurn]) -> Document:
             paths.tree.parent(turn.id, turn.previous),
             await paths.siblings_of(turn),
         )
+        if feedback is not None:
+            document.feedback = feedback.get(turn.id, [])
     # An oldest turn whose start is trimmed cannot be named, and has nothing before it.
     has_more = path and documents[0].parent and path[0].has_start
     page = {"turns": documents, "next": path[0].id if has_more else None, "offset": offset}

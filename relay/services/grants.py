@@ -57,6 +57,13 @@ def require_session(grant: Grant, session: str) -> None:
         raise RelayError("forbidden", "the credential does not cover this session")
 
 
+def patterns_under(grant: Grant, prefix: str) -> list[str]:
+    """For work on all of a prefix. With no session in reach, finding nothing would pass for success."""
+    if not (patterns := names.narrow(grant.sessions, prefix)):
+        raise RelayError("forbidden", "the credential covers no session with this prefix")
+    return patterns
+
+
 def require_agent(grant: Grant, agent: str) -> None:
     if grant.agents is not None and agent not in grant.agents:
         raise RelayError("forbidden", f"the credential does not cover the agent {agent!r}")

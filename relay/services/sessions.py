@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import random
 import uuid
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol
 
@@ -12,6 +13,7 @@ from msgspec import Raw
 from relay import tracing
 from relay.protocol import frames, jsontext, turns
 from relay.protocol.errors import RelayError
+from relay.protocol.feedback import MAX_COMMENT_CHARS, Rating
 from relay.protocol.names import check_name
 from relay.protocol.reads.entries import Details, Session
 from relay.protocol.turns import MAX_QUEUED, MarkedFrame, Phase
@@ -21,10 +23,12 @@ from relay.protocol.writes.client_frames import ClientFrames, IfRunning, check_r
 from relay.protocol.writes.imports import Import
 from relay.services import audit, grants
 from relay.services.audit import AuditRecord, Facts
+from relay.services.copies import Copy
+from relay.services.documents import Document, feedback_document
 from relay.services.files import FileService
 from relay.services.grants import Grant
 from relay.settings import Settings
-from relay.store import IdempotencyKey, Store, refusal
+from relay.store import ErasureStep, IdempotencyKey, Store, refusal
 from relay.store.events import Action
 
 _PATCH_ATTEMPTS = 40
@@ -255,6 +259,50 @@ class SessionService:
                     session, batch, turn=turn, writer=writer, idempotency=idempotency, actions=actions
                 )
 
+    async def rate(self, session: str, turn: int, rating: Rating | None, comment: str | None = None) -> None:
+        """Set the caller's feedback on a turn, or without a `rating` take it back."""
+        if (await self._state_to_prompt(session)).bare:
+            raise refusal("bare_session", session)
+        if len(comment or "") > MAX_COMMENT_CHARS:
+            raise RelayError("too_large", f'"comment" may have {MAX_COMMENT_CHARS} characters')
+        if rating and not await self._log.pager(session).has_turn(turn):
+            raise refusal("unknown_turn", session, str(turn))
+        with self._audited("feedback", session, turn=turn, rating=rating) as actions:
+            await self._log.rate(session, turn, self._subject, rating, comment or None, actions)
+
+    async def feedback_on(self, session: str, turn_ids: Sequence[int]) -> dict[int, list[Document]]:
+        """A comment is meant for the app's makers, so the session's other readers do not get it."""
+        self._require("read", session)
+        found = defaultdict[int, list[Document]](list)
+        for each in await self._log.feedback_on(session, turn_ids):
+            may_read = each.subject == self._subject or "admin" in self._grant.scopes
+            found[each.turn].append(feedback_document(each) | ({} if may_read else {"comment": None}))
+        return found
+
+    async def copy(self, source: str, target: str | None, leaf: int | None, *, closed: bool) -> str:
+        """Make a session of the path that ends with `leaf`, and return its id."""
+        self._require("read", source)
+        if target is None:
+            target = grants.first_prefix(self._grant) + uuid.uuid4().hex
+        self._require("prompt", check_name(target))
+        state = await self._state_to_prompt(source)
+        if self._grant.subject is not None:  # A copy can write far more than a prompt does.
+            await self._store.quotas.count_prompt(self._grant.subject)
+        with self._audited("copy", target, source=source, leaf=leaf, closed=closed) as actions:
+            await Copy(self._store, source, state, target, closed=closed).make(leaf, actions)
+        return target
+
+    async def erase(self, prefix: str, cursor: str, seconds: float) -> ErasureStep:
+        """Go on erasing the caller's sessions under the prefix, for about `seconds`."""
+        grants.require_scope(self._grant, "admin")
+        patterns = grants.patterns_under(self._grant, check_name(prefix, "a prefix"))
+
+        async def delete(session: str) -> None:
+            with self._audited("delete", session, prefix=prefix) as actions:
+                await self._log.delete(session, actions)
+
+        return await self._store.eraser.erase(prefix, patterns, cursor, seconds, delete)
+
     async def close(self, session: str) -> Ack:
         self._require("publish", session)
         with self._audited("close", session) as actions:
@@ -269,6 +317,10 @@ class SessionService:
         except RelayError as error:
             if error.code != "deleted":
                 raise
+
+    @property
+    def _subject(self) -> str | None:
+        return self._grant.subject and jsontext.well_formed(self._grant.subject)
 
     @property
     def _client_frames(self) -> ClientFrames:

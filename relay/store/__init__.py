@@ -6,7 +6,7 @@ from relay.settings import Settings
 from relay.store.archive.archive import Archive
 from relay.store.archive.files import FileStore, no_such_file
 from relay.store.bucket.cache import ArchiveStats, SegmentCache
-from relay.store.bucket.client import Bucket
+from relay.store.bucket.client import Bucket, local_folder
 from relay.store.bucket.contents import Progress
 from relay.store.bucket.file_layout import PART_BYTES, StoredFile
 from relay.store.bucket.marker import Marker
@@ -28,6 +28,9 @@ from relay.store.maintenance.admin import Admin, RetentionPreview
 from relay.store.maintenance.doctor import Doctor
 from relay.store.maintenance.rollout import Rollout
 from relay.store.notices import Notices
+from relay.store.portability.eraser import Eraser, ErasureStep
+from relay.store.portability.loader import Loader, SessionLoad
+from relay.store.portability.prefixes import Prefixes
 from relay.store.queue.pools import for_each
 from relay.store.queue.scheduler import Scheduler
 from relay.store.queue.work_queue import ANY_WORKER, PoolLoad, WorkQueue
@@ -51,6 +54,7 @@ __all__ = [
     "ArchiveStats",
     "Budget",
     "Cause",
+    "ErasureStep",
     "FileStore",
     "IdempotencyKey",
     "InSyncSet",
@@ -64,6 +68,7 @@ __all__ = [
     "RetentionPreview",
     "Revision",
     "Role",
+    "SessionLoad",
     "SessionLog",
     "Store",
     "StoredFile",
@@ -120,6 +125,10 @@ class Store:
             connections, keys, cache, install, jobs.archive, outbox, migration, log, settings
         )
         self.files = FileStore(connections, keys, bucket, marker, self.archive.ownership, jobs, log, settings)
+        self.loader = Loader(writer, log, self.files, bucket, install, jobs.archive)
+        self.prefixes = Prefixes(connections, keys, self.lifecycle)
+        is_embedded = local_folder(settings) is not None
+        self.eraser = Eraser(connections, keys, self.prefixes, install, is_embedded=is_embedded)
         self.signer = UrlSigner(connections, keys)
         self.quotas = Quotas(connections, keys, log, settings)
         self.admin = Admin(connections, keys, install, migration)

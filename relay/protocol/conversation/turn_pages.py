@@ -25,6 +25,8 @@ class TurnDocument(msgspec.Struct, rename="camel"):
     stop_reason: str | None = None
     usage: dict[str, Any] | None = None
     items: list[Item] = []
+    feedback: list[dict[str, Any]] | msgspec.UnsetType = msgspec.UNSET
+    """A worker is not given any."""
 
 
 def turn_documents(path: Sequence[FoldedTurn], conversation: Conversation) -> Steps[list[TurnDocument]]:

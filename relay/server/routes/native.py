@@ -229,7 +229,8 @@ class TurnsQuery(Struct):
 async def turns(call: Call, query: TurnsQuery) -> ASGIApp:
     paths = await call.replica.store.log.paths(call.session)
     path = await paths.page(query.last, leaf=query.leaf, before=query.before)
-    return call.document(path, lambda: turns_document(paths, path))
+    feedback = await call.sessions.feedback_on(call.session, [turn.id for turn in path])
+    return call.document(path, lambda: turns_document(paths, path, feedback))
 
 
 class ContentBlock(Struct):

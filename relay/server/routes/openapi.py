@@ -70,6 +70,7 @@ _MEANINGS = {
     "unknown_file": "the prompt names a file that its session does not have",
     "rate_limited": "the subject is over `--max-prompts-per-minute` or `--max-turns-per-subject`",
     "headers_too_large": "the request line and headers are over `--max-header-bytes`",
+    "archive_unavailable": "the archive cannot be read",
     "unavailable": (
         "a temporary failure, such as a Redis outage. A write may have been stored, so repeat it with the "
         "same `Idempotency-Key` where the route takes one"

@@ -78,6 +78,13 @@ class Item(Struct):
     key: str
 
 
+class Feedback(Struct, rename="camel"):
+    subject: Annotated[str | None, doc("Who gave it. Null for a credential that has no subject.")]
+    rating: Literal[1, -1]
+    comment: Annotated[str | None, doc("Null too for all but its author and a credential with `admin`.")]
+    updated_at: Timestamp
+
+
 class FoldedTurn(Struct, rename="camel"):
     turn: Turn
     parent: Annotated[Offset, doc("0 for none.")]
@@ -87,6 +94,9 @@ class FoldedTurn(Struct, rename="camel"):
     stop_reason: str | None
     usage: Annotated[JsonObject | None, doc("ACP's `Usage`.")]
     items: Annotated[list[Item], doc("As the JavaScript client's `reduce` makes them.")]
+    feedback: Annotated[
+        list[Feedback] | UnsetType, doc("One for each subject, oldest first. A worker is not given any.")
+    ] = UNSET
 
 
 class TurnPage(Struct):

@@ -22,6 +22,7 @@ from relay.server.routes import (
     native,
     openapi,
     probes,
+    record,
     sessions,
     work,
 )
@@ -61,6 +62,7 @@ def _declared() -> list[Route]:
         ag_ui,
         chats,
         files,
+        record,
         dataworks,
         probes,
         assets,

@@ -21,7 +21,9 @@ local function limit()
   return math.min((state:number('tail') or 0) + 1, turns.open(state) or math.huge, tonumber(pending) or math.huge)
 end
 
+-- A session that is being loaded cannot be locked, so no half of one reaches the bucket.
 local function lock()
+  if state:get('loader') then return false end
   local mover, till = string.match(state:get('mover') or '', '(%S+) (%d+)')
   if mover and mover ~= request.mover and tonumber(till) > common.now_ms then return false end
   state:set('mover', request.mover .. ' ' .. common.digits(common.now_ms + request.lock_ms))
@@ -76,7 +78,9 @@ end
 local function restore(kind_found)
   local fields, tail = request.fields, state:number('tail') or 0
   local is_older = tail < fields.tail or (tail == fields.tail and (state:number('revised') or 0) < (fields.revised or 0))
-  if kind_found ~= 'missing' and not (kind_found == 'scripted' and (state:number('first') or fields.first) == fields.first
+  -- A backup may have the tombstone of an id that has been imported again since.
+  local is_free = kind_found == 'missing' or (kind_found == 'deleted' and (fields.created or 0) > state:number('deleted'))
+  if not is_free and not (kind_found == 'scripted' and (state:number('first') or fields.first) == fields.first
     and (is_older or state:number('tail') == request.spare))
   then return false end
   for _, name in ipairs(redis.call('HKEYS', state.key)) do state:set(name, nil) end
@@ -87,6 +91,15 @@ local function restore(kind_found)
   commands[#commands + 1] = {'SPUBLISH', request.channel, ''}
   drop_log()
   return true
+end
+
+local function rated()
+  local found = {}
+  for _, name in ipairs(redis.call('HKEYS', state.key)) do
+    local turn = tonumber(string.match(name, '^v:(%d+)'))
+    if turn then found[#found + 1] = {turn, state:get(name)} end
+  end
+  return found
 end
 
 local done = false
@@ -110,6 +123,7 @@ state:add_writes(writes)
 for _, command in ipairs(commands) do writes[#writes + 1] = command end
 
 local found = {kind = kind(), done = done, now = common.now_ms, deleted = state:number('deleted')}
+if found.kind == 'deleted' then found.agent = state:get('agent') end
 found.is_older = (state:number('format') or FORMAT) < FORMAT
 if found.kind == 'scripted' then
   for _, name in ipairs({'first', 'tail', 'updated', 'retention', 'policy', 'revised', 'ending', 'created', 'origin'}) do
@@ -120,6 +134,9 @@ if found.kind == 'scripted' then
   end
   found.listed, found.imported = state:get('segments'), state:get('imported')
   found.sub_agents = state:get('sub_agents')
+  if state:get('ratings') and (request.op == 'get' or request.op == 'lock' or request.op == 'commit') then
+    found.rated = rated()
+  end
   found.closed, found.limit = state:get('closed') ~= nil, limit()
   found.has_open_turn = turns.open(state) ~= nil
   local expires = redis.call('PEXPIRETIME', state.key)

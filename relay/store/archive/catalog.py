@@ -11,6 +11,8 @@ import msgspec
 
 from relay.protocol.conversation.tree import encode_forks, parse_forks
 from relay.protocol.errors import RelayError
+from relay.protocol.feedback import Feedback, as_fields
+from relay.protocol.feedback import parse as parse_feedback
 from relay.protocol.notes import TOKENS
 from relay.protocol.reads.entries import Details
 from relay.protocol.sub_agents import SubAgents
@@ -57,6 +59,8 @@ class ArchiveState(Details, kw_only=True):
     forks: str = ""
     imported: str | None = None
     sub_agents: str = ""
+    rated: tuple[tuple[int, str], ...] = ()
+    """Each rated turn, and its field."""
     listed: str = ""
     """The session's segments, as `layout.encode_segments` gives them."""
     session: str = ""
@@ -75,6 +79,10 @@ class ArchiveState(Details, kw_only=True):
         return layout.folder_of(self.session, self.first)
 
     @property
+    def feedback(self) -> list[Feedback]:
+        return [each for turn, text in sorted(self.rated) for each in parse_feedback(turn, text)]
+
+    @property
     def expires_in(self) -> float | None:
         return None if self.expires is None else (self.expires - self.now) / 1000
 
@@ -83,7 +91,7 @@ class ArchiveState(Details, kw_only=True):
         return self.kind == "scripted" and self.first == first
 
     def manifest(self) -> Manifest:
-        """The manifest that the bucket should have. It leaves out an ending or a fork not yet archived."""
+        """The manifest that the bucket should have. It has nothing of a turn that is not yet archived."""
         ending = self.ending if self.ending and self.ending <= self.archived else None
         offset, _, frame = self.ended.partition(" ")
         return Manifest(
@@ -110,6 +118,7 @@ class ArchiveState(Details, kw_only=True):
             moment_of(self.origin) if self.origin else None,
             self.imported,
             self.sub_agents,
+            [each for each in self.feedback if each.turn <= self.archived],
         )
 
 
@@ -192,6 +201,7 @@ class Catalog:
             "config": manifest.config and msgspec.json.encode(manifest.config).decode(),
             "usage": manifest.usage and " ".join(str(manifest.usage.get(name, 0)) for name in TOKENS),
             "forks": encode_forks(manifest.forks),
+            **as_fields(manifest.feedback),
         }
         return await self._call(
             manifest.session_id,

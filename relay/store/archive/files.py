@@ -105,18 +105,21 @@ class FileStore:
         *,
         size: int = 0,
         file_id: str | None = None,
+        created: int = 0,
     ) -> StoredFile:
         """Store a file, or else raise and keep nothing of it.
 
         With the content's `size`, a file that is over a limit is refused before any of it is read. A copy
-        from another session may keep its `file_id`, and repeating that copy changes nothing.
+        from another session may keep its `file_id`, and repeating that copy changes nothing. `created`
+        is the time of a session that is still being loaded.
         """
         self.check_size(size)
         if file_id and not files.is_id(file_id):
             raise RelayError("bad_request", "a file's id is 32 hex digits in lower case")
-        if file_id and (copied := await self.find(session, file_id)):
+        self.require_archive()
+        if file_id and not created and (copied := await self.find(session, file_id)):
             return copied
-        created = await self._created(session)
+        created = created or await self._created(session)
         file = StoredFile(session, created, file_id or files.new_id(), name, media_type, size, PART_BYTES, [])
         await self._require_owner()
         self._check_quota(file, await self._sizes(file.folder))
@@ -228,6 +231,8 @@ class FileStore:
         self._owner_until, self._doubts = -math.inf, self._doubts + 1
 
     async def _require_same_session(self, file: StoredFile) -> None:
+        if await self._log.created_of(file.session_id) == file.session_created:
+            return
         if await self._created(file.session_id) != file.session_created:
             raise refusal("not_found", file.session_id)
 

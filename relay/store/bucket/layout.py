@@ -11,6 +11,7 @@ import msgspec
 
 from relay.protocol.conversation.tree import Fork
 from relay.protocol.errors import RelayError
+from relay.protocol.feedback import Feedback
 from relay.protocol.offsets import LAST_MS
 from relay.store.install.policy import Expiry, Policy
 
@@ -65,12 +66,13 @@ class Manifest(msgspec.Struct, rename="camel"):
     policy: int = 0
     """The version of the policy that its expiry is from."""
     revised: int = 0
-    """When, in ms, the session was last patched or closed."""
+    """When, in ms, the session was last patched, closed or rated."""
     original_created_at: datetime | None = None
     """The `createdAt` that an import gave."""
     import_digest: str | None = None
     sub_agents: str = ""
     """The hashes of the announced sub-agents' ids, as `SubAgents.known` has them."""
+    feedback: list[Feedback] = []
 
     def expiry(self, policy: Policy) -> Expiry:
         """The session's expiry, with the later changes of the policy applied."""

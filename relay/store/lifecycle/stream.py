@@ -16,7 +16,7 @@ import msgspec
 
 from relay.protocol.offsets import from_entry_id, to_entry_id
 from relay.settings import Settings, milliseconds
-from relay.store.events import Change, LifecycleEntry, SessionDeleted, decode_change
+from relay.store.events import Change, FeedbackGiven, LifecycleEntry, SessionDeleted, decode_change
 from relay.store.jobs import Job, Topic
 from relay.store.redis import scripts
 from relay.store.redis.connections import Connections
@@ -63,7 +63,7 @@ class Publication(msgspec.Struct, tag_field="op", tag="publish"):
             self.cancelled_jobs.append(("sessions", str(Job("wake", session))))
             self.schedule("index", Job("prune", session), change.time_ms + _LATE_UPDATE_MS)
             self.schedule("archive", Job("erase", session), 0)  # A delete goes before all other jobs.
-        elif session and change.is_listed:
+        elif session and (change.is_listed or change.has(FeedbackGiven)):
             self.unarchived[session] = change.time_ms
 
     def add_use(self, session: str, updated_ms: int, retention_ms: int | None, *, is_crowded: bool) -> None:

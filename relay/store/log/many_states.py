@@ -18,7 +18,7 @@ from relay.store.redis.connections import Connections
 from relay.store.redis.keys import FORMAT, Keys
 from relay.store.redis.link import Command
 
-_NEED_THE_SCRIPT = (b"deleted", b"pending", b"queue", b"suspension")
+_NEED_THE_SCRIPT = (b"deleted", b"loader", b"pending", b"queue", b"suspension")
 _FIELDS = (
     *(b"format", b"length", b"tail", b"turn", b"phase", b"closed", b"updated", b"deadline", b"cancel"),
     *(b"agent", b"prompt", b"created", b"origin", b"title", b"agent_title", b"prompt_title"),

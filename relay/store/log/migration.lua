@@ -68,7 +68,7 @@ local function apply_policy()
   return left ~= before and left or nil
 end
 
-if format > FORMAT or (format == FORMAT and (state:get('deleted') or seen >= request.version)) then
+if format > FORMAT or (format == FORMAT and (state:get('deleted') or state:get('loader') or seen >= request.version)) then
   return cmsgpack.pack({is_needed = false})
 end
 local commands, kept_ms = {}, nil

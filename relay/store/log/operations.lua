@@ -227,6 +227,26 @@ function operations.update(change, request)
   if next(state.changed) then state:set('revised', common.now_ms) end
 end
 
+-- `v:TURN` has a line for each subject, as protocol/feedback.py describes it. Without a `line`, the subject's is removed.
+function operations.rate(change, request)
+  local state, field = change.state, 'v:' .. common.digits(request.turn)
+  change.keeps_expiry = true
+  local text = state:get(field) or ''
+  local start = string.find('\n' .. text, '\n' .. request.whose, 1, true)
+  local old = start and string.match(text, '^[^\n]*\n', start) or ''
+  local new = request.line and request.line .. common.digits(common.now_ms) .. ']\n' or ''
+  if old == new or (request.line and string.sub(old, 1, #request.line) == request.line) then return end
+  local count = (state:number('ratings') or 0) + (request.line and 1 or 0) - (start and 1 or 0)
+  local bytes = (state:number('rating_bytes') or 0) + #new - #old
+  if #new > #old and (count > LIMIT.RATINGS or bytes > LIMIT.RATING_BYTES) then return 'feedback_full' end
+  text = (start and string.sub(text, 1, start - 1) .. string.sub(text, start + #old) or text) .. new
+  state:set(field, text ~= '' and text or nil)
+  state:set('ratings', count > 0 and count or nil)
+  state:set('rating_bytes', count > 0 and bytes or nil)
+  state:set('revised', common.now_ms)
+  change:emit({type = 'feedback_given', turn = request.turn, subject = request.subject, rating = request.rating})
+end
+
 function operations.close(change)
   local state = change.state
   if turns.open(state) then change:end_turn('cancelled') end

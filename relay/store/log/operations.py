@@ -1,6 +1,7 @@
 """What Python and write.lua exchange: a small type for each operation, their context, and the result."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import msgspec
 
@@ -109,6 +110,32 @@ class Update(Operation, tag="update"):
     expected: dict[str, str]
 
 
+class Rate(Operation, tag="rate"):
+    """Set a subject's feedback on a turn. Without a `rating`, take it back."""
+
+    turn: int
+    whose: str
+    """The start of the subject's line."""
+    subject: str | None = None
+    rating: int | None = None
+    line: str | None = None
+    """The new line, up to its time."""
+
+
+class Load(Operation, tag="load"):
+    """One step of writing a whole session whose offsets are given. loading.lua has the rules."""
+
+    loader: str
+    step: Literal["begin", "go_on", "renew", "abandon"]
+    after: int = 0
+    """The offset that the frames follow."""
+    offsets: Sequence[int] = ()
+    turns: Sequence[int] = ()
+    fields: dict[str, str] = {}
+    finishes: bool = False
+    undeletes: bool = False
+
+
 class Close(Operation, tag="close"):
     pass
 
@@ -163,6 +190,8 @@ class Result(msgspec.Struct, gc=False):
     replayed: bool = False
     queued: str = ""
     created: bool = False
+    created_ms: int = 0
+    """Only a load is told this."""
     updated_ms: int = 0
     retention_ms: int | None = None
     added: int = 0

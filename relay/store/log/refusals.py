@@ -1,6 +1,6 @@
 """Why the log refuses something, in words."""
 
-from relay.protocol import turns
+from relay.protocol import feedback, turns
 from relay.protocol.errors import RelayError
 from relay.store.redis.keys import FORMAT
 
@@ -10,11 +10,15 @@ _REFUSALS = {
     "closed": "session {session} is closed",
     "deleted": "session {session} was deleted",
     "exists": "session {session} exists",
+    "feedback_full": f"session {{session}} may have {feedback.MAX_RATINGS} ratings, with "
+    f"{feedback.MAX_BYTES} bytes in all",
     "fenced": "the turn in session {session} was ended for this writer: {detail}",
     "in_doubt": "Redis may have been restored, so what was waiting in session {session} is held back",
     "forbidden": "a prompt, cancel or answer for another writer of session {session} needs the prompt scope",
     "key_reused": "this Idempotency-Key was used with another request",
     "lease_held": "the running turn of session {session} is held by {detail}",
+    "load_lost": "session {session} was not written to its end, and nothing of it is kept. Try again",
+    "loading": "session {session} is being written by another copy or import",
     "newer_format": f"session {{session}} has storage format {{detail}}; this release knows up to {FORMAT}",
     "not_found": "there is no session {session}",
     "not_held": "this worker neither holds the turn of session {session} nor hosts its agent",
@@ -38,6 +42,8 @@ _CODES = {
     "changed": "unavailable",
     "fenced": "turn_ended",
     "in_doubt": "unavailable",
+    "load_lost": "unavailable",
+    "loading": "unavailable",
     "not_held": "forbidden",
     "too_many_forks": "too_large",
     "too_many_frames": "too_large",

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import msgspec
 
 from relay.pacing import paced
-from relay.protocol import turns
+from relay.protocol import feedback, turns
 from relay.protocol.conversation.tree import Tree
 from relay.protocol.errors import RelayError
 from relay.protocol.notes import TOKENS
@@ -218,6 +218,20 @@ class SessionLog:
         )
         await self._write(session, operation)
 
+    async def rate(
+        self,
+        session: str,
+        turn: int,
+        subject: str | None,
+        rating: feedback.Rating | None,
+        comment: str | None = None,
+        actions: Actions = (),
+    ) -> None:
+        """Without a `rating`, the subject's feedback is taken back. The caller has checked the turn."""
+        line = feedback.start_of_line(subject, rating, comment) if rating else None
+        operation = operations.Rate(turn, feedback.start_of_line(subject), subject, rating, line)
+        await self._write(session, operation, actions=actions)
+
     async def close(self, session: str, actions: Actions = ()) -> Ack:
         return await self._write(session, operations.Close(), actions=actions)
 
@@ -270,6 +284,19 @@ class SessionLog:
             records = await self._fields(session, *names[start : start + _STEPS_AT_ONCE])
             found.steps += [msgspec.json.decode(each, type=StepRecord) for each in records if each]
         return found
+
+    async def feedback_on(self, session: str, turn_ids: Sequence[int]) -> list[feedback.Feedback]:
+        texts = await self._fields(session, *map(feedback.field_of, turn_ids)) if turn_ids else []
+        rated = zip(turn_ids, texts, strict=True)
+        return [each for turn, text in rated if text for each in feedback.parse(turn, text)]
+
+    async def created_of(self, session: str) -> int:
+        """When the session was made, even if it is still being loaded. 0 if it is gone."""
+        return int((await self._fields(session, "created"))[0] or 0)
+
+    async def copy_digest(self, session: str) -> str:
+        """The hash of what a session was copied or imported from, if it was."""
+        return ((await self._fields(session, "imported"))[0] or b"").decode()
 
     async def agent_context(self, session: str) -> bytes | None:
         return (await self._fields(session, "context"))[0]

@@ -8,7 +8,7 @@ local common, entries, sizes = require('redis.common'), require('log.entries'), 
 local log, request = KEYS[1], cmsgpack.unpack(ARGV[1])
 local state = require('log.state').open(KEYS[2], {
   'format', 'deleted', 'closed', 'first', 'tail', 'length', 'phase', 'turn', 'prompt', 'deadline', 'cancel',
-  'pending', 'ending', 'updated', 'agent', 'unsized', 'measured', 'archived',
+  'pending', 'ending', 'updated', 'agent', 'unsized', 'measured', 'archived', 'loader',
 })
 
 local function describe_scripted(length)
@@ -149,6 +149,8 @@ if format ~= FORMAT then
   snapshot = {kind = format > FORMAT and 'newer' or 'older'}
 elseif state:get('deleted') then
   snapshot = {kind = 'deleted'}
+elseif state:get('loader') then -- It is not whole yet.
+  snapshot = {kind = 'missing'}
 elseif state:get('format') then
   snapshot = describe_scripted(length)
   if request.whole then point_to_frames(snapshot) end

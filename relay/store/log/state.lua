@@ -3,6 +3,8 @@
 
 local digits = require('redis.common').digits
 
+local MOST_WORDS = 2000 -- Lua cannot unpack a command of more than about 8,000.
+
 local State, List = {}, {}
 State.__index, List.__index = State, List
 
@@ -47,17 +49,20 @@ function State:add_writes(commands)
   for name, list in pairs(self.lists) do
     if list.changed then self:set(name, list:text()) end
   end
-  local set, unset = {'HSET', self.key}, {'HDEL', self.key}
+  local set, unset, full_unsets = {'HSET', self.key}, {'HDEL', self.key}, {}
   for name in pairs(self.changed) do
     if self.values[name] then
       set[#set + 1], set[#set + 2] = name, self.values[name]
+      if #set > MOST_WORDS then commands[#commands + 1], set = set, {'HSET', self.key} end
     else
       unset[#unset + 1] = name
+      if #unset > MOST_WORDS then full_unsets[#full_unsets + 1], unset = unset, {'HDEL', self.key} end
     end
   end
   -- In this order the hash is never empty: while a Cluster slot moves, a script cannot make a key again.
   if #set > 2 then commands[#commands + 1] = set end
   if #unset > 2 then commands[#commands + 1] = unset end
+  for _, command in ipairs(full_unsets) do commands[#commands + 1] = command end
 end
 
 function List:get(key)

@@ -42,7 +42,8 @@ local function delete(state)
   if not field then return refuse('unguarded') end
   local record = cmsgpack.pack({time_ms = now_ms, events = {{type = 'session_deleted'}, unpack(context.actions or {})}})
   -- The time must not lie before any of the session's offsets, even if a new primary's clock is slower.
-  local deleted_ms = request.deleted_ms or math.max(now_ms, math.ceil((state:number('tail') or 0) / 1000))
+  local deleted_ms = request.deleted_ms
+    or math.max(now_ms, state:number('created') or 0, math.ceil((state:number('tail') or 0) / 1000))
   local commands = {{'HSET', state_key, 'format', FORMAT, 'deleted', digits(deleted_ms), field, record}}
   for _, name in ipairs(redis.call('HKEYS', state_key)) do
     local is_kept = name == 'format' or name == 'agent' or string.sub(name, 1, 2) == 'e:'
@@ -84,6 +85,13 @@ local function read_frames()
   return frames
 end
 
+local function load(state)
+  local field = outbox_field()
+  local refusal, commands, result, record = require('log.loading')(log, state, request, context, read_frames(), field)
+  if refusal then return refuse(refusal) end
+  return common.run_all(commands) or {cmsgpack.pack(result), record and field, record}
+end
+
 local function commit(change, result)
   local state = change.state
   local record = change:lifecycle_record(result)
@@ -109,7 +117,7 @@ end
 local state = require('log.state').open(state_key, {
   'format', 'deleted', 'closed', 'tail', 'phase', 'turn', 'prompt', 'deadline', 'waiting_since', 'suspension', 'holder',
   'cancel', 'replies', 'retention', 'policy', 'measured', 'uncut', 'pending', 'calls', 'queue', 'agent', 'spoke',
-  'length', 'sub_agents_version',
+  'length', 'sub_agents_version', 'loader',
 })
 local format = state:number('format') or FORMAT
 if format ~= FORMAT then
@@ -117,9 +125,11 @@ if format ~= FORMAT then
 end
 -- A worker gets the same refusal for another pool's session as for one that does not exist.
 if request.worker and state:get('agent') ~= request.worker.pool then return refuse('not_held') end
+if request.type == 'load' then return load(state) end
 if state:get('deleted') then return refuse('deleted') end
 if request.type == 'leave' then return leave(state) end
 if request.type == 'delete' then return delete(state) end
+if state:get('loader') then return refuse(CREATES[request.type] and 'exists' or 'not_found') end
 
 local stored = idempotency_key and redis.call('GET', idempotency_key)
 if stored then return replay(stored) end

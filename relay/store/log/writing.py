@@ -21,7 +21,9 @@ from relay.store.log.operations import (
     Create,
     Delete,
     Import,
+    Load,
     Operation,
+    Rate,
     Result,
     Update,
     decode_result,
@@ -84,7 +86,10 @@ class LogWriter:
     ) -> Result:
         """Run the operation. A refusal is returned as the result. This raises only if there is no result."""
         await self._install.refresh()
-        may_create, is_redis_full, is_in_doubt = isinstance(operation, Create | Import), False, False
+        may_create = isinstance(operation, Create | Import) or (
+            isinstance(operation, Load) and operation.step == "begin"
+        )
+        is_redis_full = is_in_doubt = False
         guard, was_late = self._outbox.guard_of(session), False
         try:
             while True:
@@ -213,6 +218,10 @@ def _may_wind_down(operation: Operation, frames: Sequence[MarkedFrame]) -> bool:
     """Whether these frames could answer, cancel or end a turn. The script checks whether they do."""
     if isinstance(operation, Update | Import):
         return False
+    if isinstance(operation, Load):
+        return operation.step in ("renew", "abandon")
+    if isinstance(operation, Rate):
+        return operation.rating is None
     marks = {frame.mark for frame in frames}
     fits = sum(len(frame.data) for frame in frames if frame.mark != turns.CANCEL) <= WIND_DOWN_BYTES
     cancels = sum(len(frame.data) for frame in frames if frame.mark == turns.CANCEL)

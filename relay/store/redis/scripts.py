@@ -10,7 +10,7 @@ from functools import cache
 from importlib.resources import files
 from typing import Any
 
-from relay.protocol import turns
+from relay.protocol import feedback, turns
 from relay.store import sizes
 from relay.store.redis.keys import FORMAT
 
@@ -34,6 +34,8 @@ _LIMITS = {
     "QUEUED": turns.MAX_QUEUED,
     "FORKS": turns.MAX_FORKS,
     "FRAMES": turns.MAX_FRAMES,
+    "RATINGS": feedback.MAX_RATINGS,
+    "RATING_BYTES": feedback.MAX_BYTES,
     "TOMBSTONE_MS": sizes.TOMBSTONE_MS,
     **{name: value for name, value in vars(sizes).items() if name.endswith("_BYTES")},
 }

@@ -75,6 +75,13 @@ FILES = {
         for last in ("", "/signed-url")
     },
 }
+# These need a turn, a second scope or a prefix. A row has all the scopes that the route needs.
+RECORD = {
+    ("PUT", ONE + "/turns/{turn}/feedback"): "prompt",
+    ("DELETE", ONE + "/turns/{turn}/feedback"): "prompt",
+    ("POST", f"{ONE}/copy"): "read prompt",
+    ("DELETE", "/v1/sessions"): "admin",
+}
 POOLS = {(method, path) for method in ("GET", "HEAD") for path in ("/v1/agents", "/v1/agents/{agent}")}
 PUBLIC = {
     "/healthz": "/healthz",
@@ -128,7 +135,7 @@ def test_the_table_has_every_route_and_action():
     routes |= {("action", name) for name in ACTIONS}
     # test_work_access.py has the workers' routes, and test_batched_appends.py has /v1/frames.
     routes = {route for route in routes if "/work/" not in route[1]} - {("POST", "/v1/frames")}
-    assert routes - CHATS.keys() - FILES.keys() - POOLS == GUARDED.keys() | {
+    assert routes - CHATS.keys() - FILES.keys() - RECORD.keys() - POOLS == GUARDED.keys() | {
         (method, path) for path in PUBLIC for method in ("GET", "HEAD")
     }
 
@@ -193,6 +200,48 @@ def test_only_the_right_token_gets_to_the_files(guarded, route, session):
     no_archive = 500
     assert status(bearer(scope, [session])) == no_archive
     assert status({"Cookie": f"relay_token={token()}"}) == (no_archive if scope == "read" else 401)
+
+
+@pytest.mark.parametrize("route", RECORD, ids=" ".join)
+def test_only_the_right_token_gets_to_the_record(guarded, route, session):
+    turn = append(guarded, session, prompt("private"), headers=bearer())["turn"]
+    url, scopes = route[1].format(id=session, turn=turn), RECORD[route]
+    body = {"rating": 1} if route[0] == "PUT" else {"sessionId": f"{session}:copy"}
+    before, query = state(guarded, session), {} if "{id}" in route[1] else {"prefix": session}
+
+    def status(headers):
+        answer = guarded.http.request(route[0], url, json=body, params=query, headers=headers)
+        assert answer.is_success or "private" not in answer.text
+        return answer.status_code
+
+    unsigned = {}, bearer(ttl=-1), bearer(key=OTHER_SECRET)
+    assert [status(each) for each in unsigned] == [401] * 3
+    assert route[0] in ("GET", "HEAD") or status({"Cookie": f"relay_token={token()}"}) == 401
+    wrong = [bearer(ALL_SCOPES.replace(scope, "")) for scope in scopes.split()]
+    wrong += [bearer(sessions=[session[:-1]]), bearer(sessions=["other-*"]), bearer(sessions=[])]
+    assert {status(each) for each in wrong} == {403}
+    assert state(guarded, session) == before
+    assert status(bearer(scopes, [f"{session}*"])) in (200, 201, 204)
+
+
+def test_no_copy_and_no_erasure_crosses_a_tokens_sessions(guarded, session):
+    mine, theirs, ann = f"{session}:ann:1", f"{session}:bob:1", bearer(sessions=[f"{session}:ann:*"])
+    for name in (mine, theirs):
+        append(guarded, name, prompt("private"), ending(), headers=bearer())
+
+    def copy(source, headers=ann, **body):
+        return guarded.http.post(f"/v1/sessions/{source}/copy", json=body, headers=headers)
+
+    for source, target in ((theirs, f"{mine}x"), (mine, f"{theirs}x"), (mine, theirs), (f"{theirs}y", None)):
+        assert copy(source, sessionId=target).status_code == 403
+    assert [state(guarded, f"{name}x")[0] for name in (mine, theirs)] == [404, 404]
+    assert copy(mine).json()["sessionId"].startswith(f"{session}:ann:")
+    dear = {"sessionId": f"{mine}dear", "agent": "dear"}
+    guarded.http.post("/v1/sessions", json=dear, headers=ann).raise_for_status()
+    assert copy(dear["sessionId"], bearer(agents=["cheap"])).status_code == 403
+
+    erased = guarded.http.delete("/v1/sessions", params={"prefix": session}, headers=ann).json()
+    assert (erased["deleted"], state(guarded, mine)[0], state(guarded, theirs)[0]) == (3, 410, 200)
 
 
 def test_a_cookie_cannot_start_an_ag_ui_run(guarded, session):

@@ -1,0 +1,94 @@
+"""Erasing every session under a prefix."""
+
+import json
+
+import redis as redis_py
+
+from relay.store.redis.address import embedded_password
+from tests.harness.archiving import Site
+from tests.harness.credentials import bearer
+from tests.harness.files import link, upload
+from tests.harness.record import add_turn, in_folder, in_redis, publish, rate
+from tests.harness.streams import append, ask, chunk, ending, prompt
+from tests.harness.talking import Chat, new_pool, start_coder
+from tests.harness.waiting import wait_until
+
+WORDS = "Zanzibar quokka"
+
+
+async def test_nothing_that_a_person_said_is_left(stack):
+    data = stack.folder()
+    relay = stack.relay(None, data_dir=data, archive_after=0.3)
+    stack.callback(relay.stop)
+    client = redis_py.Redis(unix_socket_path=str(data / "redis.sock"), password=embedded_password(data))
+    stack.callback(client.close)
+    disk = stack.folder()
+    start_coder(stack, None, pool := new_pool(), url=relay.url, work_dir=disk, setup="cat > session.json")
+
+    coding = await Chat.create(relay, pool, sessionId="ann:coding", title=WORDS)
+    await coding.say(WORDS)
+    archived = await Chat.create(relay, sessionId="ann:archived", metadata={"note": WORDS})
+    file = await upload(archived, WORDS.encode(), f"{WORDS}.txt")
+    await rate(archived, await add_turn(archived, WORDS, WORDS, blocks=[link(file)]), -1, comment=WORDS)
+    await archived.must("copy", sessionId="ann:share", closed=True)
+    await add_turn(other := Chat(relay, "anna:kept"), "Somebody else", "Hello")
+    wait_until(lambda: client.hget("relay:{ann:archived}:state", "archived"))
+    await add_turn(busy := Chat(relay, "ann:busy"), WORDS, WORDS)
+    await publish(busy, prompt(WORDS), ask())
+    await busy.post("prompt", {"Idempotency-Key": "k"}, prompt=WORDS, ifRunning="queue")
+    await publish(gone := Chat(relay, "ann:gone"), chunk(WORDS))
+    await gone.request("DELETE", "")
+    for name in ("ann:bare", "ann:gone", "ann:no id"):
+        client.xadd(f"relay:{{{name}}}:log", {"frame": json.dumps(chunk(WORDS))})
+    places = [lambda: in_redis(client), lambda: in_folder(data / "archive"), lambda: in_folder(data)]
+    assert all(WORDS.encode() in each() for each in (*places, lambda: in_folder(disk)))
+
+    answer = relay.http.delete("/v1/sessions", params={"prefix": "ann:"})
+    assert answer.json() == {"deleted": 5, "archived": 0, "complete": True, "next": None}
+    assert [WORDS.encode() in each() for each in places] == [False] * 3
+    assert {key.rpartition(b":")[2] for key in client.scan_iter("relay:{ann:*")} == {b"state"}
+    wait_until(lambda: WORDS.encode() not in in_folder(disk), "the worker to remove the folder")
+    assert WORDS not in relay.output()
+    assert len(await other.turns()) == 1
+
+
+def test_an_erasure_takes_one_prefix_and_nothing_that_it_would_pass_over(site, session):
+    append(site, session, chunk("a"), headers=bearer())
+    for query in (
+        "",
+        "prefix=",
+        "prefix=*",
+        "prefix=s*",
+        "prefix=s&q=a",
+        "prefix=s&prefix=t",
+        "prefix=s&cursor=x",
+    ):
+        assert site.http.delete(f"/v1/sessions?{query}", headers=bearer()).status_code == 400, query
+    for prefix in ("s?", "[s]", "\\s"):
+        assert (
+            site.http.delete("/v1/sessions", params={"prefix": prefix}, headers=bearer()).json()["deleted"]
+            == 0
+        )
+
+
+async def test_an_erasure_goes_on_by_its_cursor_and_is_complete_only_when_the_bucket_is_clear(stack, site):
+    redis = stack.redis()
+    site = Site(redis, type(site.place)(stack))
+    redis.client.mset({f"other:{number}": "" for number in range(3000)})
+    async with site.store as store:
+        for number in range(30):
+            await site.append(f"ann:{number}", prompt(WORDS), ending())
+        await site.move("ann:0")
+        steps = [await store.eraser.erase("ann:", ["ann:*"], "", 0, store.log.delete)]
+        assert 0 < steps[0].deleted < 30
+        while not steps[-1].archived:
+            steps.append(await store.eraser.erase("ann:", ["ann:*"], steps[-1].next, 0, store.log.delete))
+        assert (sum(step.deleted for step in steps), steps[-1].archived) == (30, 30)
+        assert steps[-1].next and site.place.segments()
+        await site.work()
+        assert await store.eraser.erase("ann:", ["ann:*"], steps[-1].next, 30, store.log.delete) == (
+            0,
+            0,
+            None,
+        )
+        assert not site.place.segments()
