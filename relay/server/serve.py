@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import ctypes
 import gc
 import logging
 import math
+import platform
 import resource
 import signal
 import socket
@@ -20,13 +22,14 @@ from relay.server.replica import Replica
 from relay.server.routes.calls import Endpoint
 from relay.server.routes.table import APPEND, FRAMES_PATH
 from relay.server.shortcut import ShortcutConnection
-from relay.settings import Settings
+from relay.settings import MIB, Settings
 
 logger = logging.getLogger("relay")
 
 _LAST_REQUESTS_SECONDS = 4
 _RESERVED_FILES, _FILES_FOR_REQUESTS = 128, 1000
 _UNSENT_IN_KERNEL = 64 * 1024
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # This is longer than a load balancer's timeout, so that the balancer never reuses a closing connection.
 _KEEP_ALIVE_SECONDS = 75
 
@@ -80,6 +83,7 @@ class Server(uvicorn.Server):
     async def run_until_stopped(self) -> None:
         """Raises ValueError if Redis turns out not to suit the settings."""
         async with serve_metrics(self.replica.settings, self.replica.metrics.registry):
+            _give_large_buffers_back()
             gc.freeze()  # What exists by now stays, so no collection needs to look at it.
             logger.info("Listening on %s", self.url)
             await self.serve([self._listener])
@@ -162,6 +166,18 @@ def _listen(settings: Settings) -> socket.socket:
         with contextlib.suppress(OSError):
             listener.setsockopt(socket.IPPROTO_TCP, option, _UNSENT_IN_KERNEL)
     return listener
+
+
+def _give_large_buffers_back() -> None:
+    """Have glibc map each large buffer by itself, so that freeing one returns its memory to the system.
+
+    By default it takes them from its heap once it has seen one freed. Forty uploads of 27 MB then leave holes
+    of 120 MiB there.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        set_option = ctypes.CDLL(None).mallopt
+        set_option(_M_MMAP_THRESHOLD, 2 * MIB)
+        set_option(_M_TRIM_THRESHOLD, 16 * MIB)  # With the first set, this would stay at 128 KiB.
 
 
 def _allow_many_files() -> int:

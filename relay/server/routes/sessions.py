@@ -91,7 +91,7 @@ def _refuse_list(call: Call, error: RelayError) -> ASGIApp:
             {JSON: SessionPage, SSE: schemas.ListMessage},
         )
     },
-    errors=["unavailable", "archive_unavailable"],
+    errors=["unavailable", ("archive_unavailable", "a search needs the archive, and cannot reach it")],
 )
 async def index(call: Call, query: ListQuery) -> ASGIApp:
     words = search.words_of(query.q)
