@@ -104,6 +104,10 @@ class Failover(_Event, tag="failover"):
     """A Redis primary was replaced or restarted, so any session may differ. Its change names no session."""
 
 
+class UnknownEvent(_Event, tag="unknown"):
+    """Stands for an event of a newer release, which consumers pass over."""
+
+
 Event = (
     SessionCreated
     | SessionUpdated
@@ -119,6 +123,7 @@ Event = (
     | Action
     | FramesStored
     | Failover
+    | UnknownEvent
 )
 
 
@@ -154,4 +159,23 @@ class LifecycleEntry(NamedTuple):
 
 
 encode_change = msgspec.msgpack.Encoder().encode
-decode_change = msgspec.msgpack.Decoder(Change).decode
+_decode_known_change = msgspec.msgpack.Decoder(Change).decode
+
+
+def decode_change(record: bytes) -> Change:
+    """During an upgrade, a newer process may have made the record. Its other events still count."""
+    try:
+        return _decode_known_change(record)
+    except msgspec.ValidationError:
+        fields = msgspec.msgpack.decode(record)
+        change = msgspec.convert(fields | {"events": []}, Change)
+        change.events = [_known_or_not(event) for event in fields["events"]]
+        return change
+
+
+def _known_or_not(fields: object) -> Event:
+    try:
+        event: Event = msgspec.convert(fields, Event)
+    except msgspec.ValidationError:
+        return UnknownEvent()
+    return event

@@ -26,6 +26,7 @@ GRACE_SECONDS = 900.0
 """How long an object in the bucket outlasts its use. A reader may be about to fetch it."""
 
 _POLL_SECONDS, _RETRY_SECONDS, _GIVE_BACK_SECONDS = 0.5, 1.0, 0.5
+_UNKNOWN_SECONDS = 30.0
 _AT_ONCE, _MOST_RUNNING = 50, 250
 
 Topic = Literal["sessions", "index", "archive"]
@@ -61,8 +62,12 @@ class Job(NamedTuple):
 
     @classmethod
     def parse(cls, text: bytes) -> "Job":
-        kind, session, *numbers = text.decode().split(" ")
-        return cls(kind, session, *map(int, numbers[:2]))
+        """A newer release's job may have another form. Its whole text is then its kind, which is unknown."""
+        kind, _, rest = text.decode().partition(" ")
+        session, *numbers = rest.split(" ")
+        if len(numbers) > 2 or not all(map(str.isdecimal, numbers)):
+            return cls(text.decode(), "")
+        return cls(kind, session, *map(int, numbers))
 
 
 Handler = Callable[[Job], Awaitable[float | None]]
@@ -70,6 +75,11 @@ Handler = Callable[[Job], Awaitable[float | None]]
 
 _Leased = tuple[Job, int]
 """A job that this process has taken, and the end of its lease in ms."""
+
+
+async def _leave_to_newer_release(job: Job) -> float:
+    """During an upgrade, a process may take a kind of job that only newer ones know."""
+    return _UNKNOWN_SECONDS
 
 
 class JobTopic:
@@ -127,7 +137,7 @@ class JobTopic:
 
         async def run_one(job: Job, lease_end_ms: int) -> None:
             try:
-                again_in = await handlers[job.kind](job)
+                again_in = await handlers.get(job.kind, _leave_to_newer_release)(job)
             except RelayError as error:
                 again_in = None if error.code in ("not_found", "deleted") else _RETRY_SECONDS
             except Exception:  # This job keeps its lease, so that the others can run after the restart.

@@ -3,12 +3,13 @@
 import asyncio
 import secrets
 
+import msgspec
 import pytest
 
 from relay import RelayError
 from relay.settings import Settings
 from relay.store import Store
-from relay.store.events import Change, SessionUpdated, encode_change
+from relay.store.events import Change, SessionUpdated, UnknownEvent, decode_change, encode_change
 from relay.store.jobs import Job
 from relay.store.lifecycle.stream import Publication
 from tests.harness.processes import free_port
@@ -115,3 +116,29 @@ async def test_a_process_that_stops_gives_its_jobs_back(stack):
         running.cancel()
         await asyncio.wait([running])
         assert (await jobs.take(1))[1] == [job]
+
+
+async def test_a_job_of_a_newer_release_is_left_for_that(redis, session):
+    async with Store(Settings(redis=redis.url, prefix=session)) as store:
+        jobs, ran, newer = store._jobs.sessions, [], ["polish s", "wake s in another form", "wake s 1 2 3"]
+
+        async def wake(job):
+            ran.append(job.session)
+
+        def put_off():
+            due = redis.client.zrange(jobs.key, 0, -1, withscores=True)
+            return {job.decode() for job, at in due if at > now_ms + jobs.lease_ms + 15_000} == set(newer)
+
+        redis.client.zadd(jobs.key, dict.fromkeys(newer, 0))
+        now_ms = await jobs.schedule({Job("wake", "known"): 0})
+        running = asyncio.create_task(jobs.run({"wake": wake}))
+        await eventually(put_off)
+        assert ran == ["known"] and not running.done()
+        running.cancel()
+        await asyncio.wait([running])
+
+
+def test_an_event_of_a_newer_release_leaves_the_others_of_its_change():
+    events = [{"type": "session_polished"}, {"type": "turn_retried", "turn": 1, "attempt": 2, "cause": "new"}]
+    record = msgspec.msgpack.encode({"time_ms": 1, "pool": "a", "events": [*events, SessionUpdated()]})
+    assert decode_change(record) == Change(1, [UnknownEvent(), UnknownEvent(), SessionUpdated()], "a")
