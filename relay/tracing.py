@@ -79,9 +79,13 @@ def begin(
     *,
     is_server: bool = False,
     ago: float = 0,
+    attributes: Mapping[str, str] | None = None,
     **facts: Any,
 ) -> "Span | None":
-    """Without `parent`, it is a child of the current span. It began `ago` seconds before now."""
+    """Without `parent`, it is a child of the current span. It began `ago` seconds before now.
+
+    `attributes` have the names of a convention, and `facts` get the prefix `relay.`.
+    """
     if not (source := tracer()):
         return None
     from opentelemetry.trace import SpanKind
@@ -91,7 +95,8 @@ def begin(
         name,
         TraceContextTextMapPropagator().extract(parent) if parent else None,
         SpanKind.SERVER if is_server else SpanKind.INTERNAL,
-        {f"relay.{fact}": value for fact, value in facts.items() if value is not None},
+        {f"relay.{fact}": value for fact, value in facts.items() if value is not None}
+        | dict(attributes or {}),
         start_time=time.time_ns() - int(ago * 1e9),
     )
 

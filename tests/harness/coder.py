@@ -114,7 +114,9 @@ def prompt(request, text):
             files = {path.name: path.read_text() for path in Path.cwd().iterdir() if path.is_file()}
             say(json.dumps(own | {"told": told, "pid": os.getpid(), "cwd": os.getcwd(), "files": files}))
     (DISK / own["session"]).write_text(json.dumps(own))
-    return write(id=request, result={"stopReason": "cancelled" if cancelled else "end_turn"})
+    usage = {"totalTokens": 115, "inputTokens": 10, "outputTokens": 5, "cachedReadTokens": 100}
+    counted = {"usage": usage} if "counts" in sys.argv else {}
+    return write(id=request, result={"stopReason": "cancelled" if cancelled else "end_turn", **counted})
 
 
 def serve(request, method, params):

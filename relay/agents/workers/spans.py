@@ -1,19 +1,37 @@
-"""Traces a turn, with spans for its wait in the queue, its tool calls and its waits for a person."""
+"""Traces a turn, with spans for its wait in the queue, its tool calls and its waits for a person.
+
+The spans of the turn and of its tool calls have the attributes of OpenTelemetry's conventions for GenAI,
+except those that hold messages, or a tool's arguments or result.
+"""
 
 import contextlib
-from collections.abc import Iterator
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from relay import tracing
 from relay.agents.workers.runner import TurnRunner
+from relay.dialects.ag_ui.usage import from_acp
 from relay.protocol import jsontext, turns
 from relay.protocol.conversation.items import object_or_empty, string_or
 from relay.protocol.frames import STOP_REASONS
 from relay.protocol.jsontext import member
+from relay.protocol.notes import TOKENS
 from relay.protocol.turns import MarkedFrame
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span
+
+# The conventions count as AG-UI does: cached tokens are a part of the input, and reasoning of the output.
+_USAGE_ATTRIBUTES = {
+    "inputTokens": "gen_ai.usage.input_tokens",
+    "outputTokens": "gen_ai.usage.output_tokens",
+    "reasoningTokens": "gen_ai.usage.reasoning.output_tokens",
+    "cachedInputTokens": "gen_ai.usage.cache_read.input_tokens",
+    "cacheWriteInputTokens": "gen_ai.usage.cache_creation.input_tokens",
+}
+_IDENTIFIER = re.compile(r"[\w.:-]{1,128}")
 
 
 @contextlib.contextmanager
@@ -22,7 +40,12 @@ def traced(runner: TurnRunner, pool: str, queued_for: float) -> Iterator[None]:
     meta, writer = object_or_empty(runner.params.get("_meta")), runner.turn
     parent = tracing.valid(meta)
     facts: dict[str, Any] = {"session": writer.session, "agent": pool, "turn": writer.id}
-    with tracing.span("turn", parent, **facts) as span:
+    attributes = {
+        "gen_ai.operation.name": "invoke_agent",
+        "gen_ai.agent.name": pool,
+        "gen_ai.conversation.id": writer.session,
+    }
+    with tracing.span("turn", parent, attributes=attributes, **facts) as span:
         if not span:
             yield
             return
@@ -41,6 +64,16 @@ def traced(runner: TurnRunner, pool: str, queued_for: float) -> Iterator[None]:
         finally:
             writer.outbox.on_frame = None
             children.close("suspended" if writer.suspended else None)
+            # The span from before a suspension or a hand-over has the tokens that were counted by then.
+            usage = Counter(children.final_usage or writer.usage) - Counter(runner.progress.usage)
+            span.set_attributes(_usage_attributes(usage))
+
+
+def _usage_attributes(usage: Mapping[str, int]) -> dict[str, int]:
+    if not usage:
+        return {}
+    [counts] = from_acp(dict.fromkeys(TOKENS[:3], 0) | dict(usage))
+    return {attribute: counts[name] for name, attribute in _USAGE_ATTRIBUTES.items() if name in counts}
 
 
 class _ChildSpans:
@@ -50,9 +83,12 @@ class _ChildSpans:
         self._turn, self._parent, self._has_content = turn, tracing.carrier(), False
         self._calls: dict[str, Span | None] = {}
         self._waiting: Span | None = None
+        self.final_usage: dict[str, int] = {}
+        """What the turn's ending says. A stdio agent gives its usage only there."""
 
     def on_frame(self, frame: MarkedFrame) -> None:
         if frame.mark == turns.END:
+            self.final_usage = dict(zip(TOKENS, (frame.note and frame.note.usage) or (), strict=False))
             self.close(frame.key)
         elif frame.mark == turns.CONTENT and not (frame.note and frame.note.is_echo):
             if not self._has_content:
@@ -72,29 +108,43 @@ class _ChildSpans:
         self._calls.clear()
         if outcome:
             self._turn.set_attribute("relay.outcome", outcome)
-            if outcome not in (*STOP_REASONS, "other", "suspended"):
+            if outcome in (*STOP_REASONS, "other"):
+                self._turn.set_attribute("gen_ai.response.finish_reasons", [outcome])
+            elif outcome != "suspended":
                 tracing.fail(self._turn, outcome)
 
     def _on_tool_update(self, update: object) -> None:
-        if not (name := _short_text(member(update, "toolCallId"))):
+        if not (call_id := _short_text(member(update, "toolCallId"))):
             return
-        if name not in self._calls or (
-            member(update, "sessionUpdate") == "tool_call" and not self._calls[name]
+        name = _identifier(member(update, "name"))
+        if call_id not in self._calls or (
+            member(update, "sessionUpdate") == "tool_call" and not self._calls[call_id]
         ):
-            kind = _short_text(member(update, "kind"))
-            self._calls[name] = tracing.begin(
-                "tool call", self._parent, tool_call=name, tool_kind=kind or None
+            kind = _identifier(member(update, "kind"))
+            attributes = {
+                "gen_ai.operation.name": "execute_tool",
+                "gen_ai.tool.call.id": call_id,
+                # The conventions require a name, and in ACP a call need not have one.
+                "gen_ai.tool.name": name or kind or "other",
+            }
+            self._calls[call_id] = tracing.begin(
+                "tool call", self._parent, attributes=attributes, tool_call=call_id, tool_kind=kind
             )
-        if (call := self._calls[name]) and (status := member(update, "status")) in (
-            "completed",
-            "failed",
-            "cancelled",
-        ):
+        if not (call := self._calls[call_id]):
+            return
+        if name:
+            call.set_attribute("gen_ai.tool.name", name)
+        if (status := member(update, "status")) in ("completed", "failed", "cancelled"):
             if status == "failed":
                 tracing.fail(call, status)
             call.end()
-            self._calls[name] = None
+            self._calls[call_id] = None
 
 
 def _short_text(value: object) -> str:
     return jsontext.well_formed(string_or(value, "")[:100])
+
+
+def _identifier(value: object) -> str | None:
+    """Anything else, such as a command or a path, is not for a span."""
+    return value if isinstance(value, str) and _IDENTIFIER.fullmatch(value) else None
