@@ -12,6 +12,9 @@ x-relay: &relay
     RELAY_JWT_SECRET: ${RELAY_JWT_SECRET:?set it in deploy/.env}
     # The install's policy, which only replicas set. At first nothing expires.
     RELAY_RETENTION: ${RELAY_RETENTION:-}
+    # Both are empty unless deploy/.env has them: see docs/how-to/notify.md.
+    RELAY_WEBHOOK: ${RELAY_WEBHOOK:-}
+    RELAY_WEBHOOK_SECRET: ${RELAY_WEBHOOK_SECRET:-}
     RELAY_LOG_FORMAT: json
   volumes: [archive:/var/lib/relay/archive, ./secrets/worker-keys:/etc/worker-keys:ro]
   read_only: true

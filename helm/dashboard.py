@@ -154,6 +154,16 @@ def rows():
         graph("Restore needed", "Redis is empty beside a bucket with sessions.", "bool_yes_no",
               {"needed": "max(relay_restore_needed)"}),
     ]
+    yield "Webhooks", [
+        graph("Webhook backlog", "Those that the receiver has yet to take.", "short",
+              {"waiting": "max(relay_webhook_backlog)"}),
+        graph("Webhook delay", "The age of the oldest of them. After a day it is given up.", "s",
+              {"oldest": "max(relay_webhook_backlog_seconds)"}),
+        graph("Webhook requests", "By outcome, and the webhooks that were given up.", "ops", {
+            "{{outcome}}": rate("relay_webhook_attempts_total", "outcome"),
+            "given up, {{cause}}": rate("relay_webhooks_given_up_total", "cause"),
+        }),
+    ]
     yield "Processes", [
         graph("Refusals", "By cause.", "reqps",
               {"{{cause}}": rate("relay_refusals_total", "cause") + " > 0"}),

@@ -12,6 +12,7 @@ NOT_BY_VALUE = {
     *("redis", "redis_password", "redis_password_file", "sentinel_password", "sentinel_password_file"),
     *("jwt_secret", "jwt_secret_file", "jwks_url", "access_keys", "worker_keys", "allow_anonymous"),
     *("port", "metrics_port", "data_dir", "url", "token", "token_file", "archive"),
+    *("webhook", "webhook_secret", "webhook_secret_file"),
     *("ag_ui", "ag_ui_headers", "ag_ui_headers_file", "ai_sdk", "ai_sdk_headers", "ai_sdk_headers_file"),
 }
 
@@ -129,6 +130,11 @@ VALUES = only(
         # This has no effect. `helm upgrade --reuse-values` brings it along from version 0.2.0.
         workerCredentials=only(existingSecret=TEXT),
     ),
+    webhook=only(
+        url=matching(r"^(https?://[^@/\s]+(/\S*)?)?$"),
+        urlFrom=only(existingSecret=TEXT, key=FILLED),
+        secret=only(existingSecret=TEXT, key=FILLED),
+    ),
     workers={
         "type": "array",
         "items": only(
@@ -202,6 +208,7 @@ RULES = [
            ("redis.url", EMPTY), ("networkPolicy.redisFrom", {"maxItems": 0})),
     *(either("The archive needs a URL.", (f"archive.{path}", EMPTY), ("archive.url", FILLED))
       for path in ("endpoint", "credentials.existingSecret")),
+    either("Webhooks go to one URL.", ("webhook.url", EMPTY), ("webhook.urlFrom.existingSecret", EMPTY)),
     either("An Ingress needs a host.", ("ingress.enabled", OFF), ("ingress.host", FILLED)),
     either("A route needs a Gateway.", ("httpRoute.enabled", OFF), ("httpRoute.parentRefs", {"minItems": 1})),
     either("An autoscaler needs a target.",

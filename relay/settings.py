@@ -147,6 +147,21 @@ class Settings:
         False, "server", "Put the titles of approved tools in the audit record. A title can quote a command, "
         "with its secrets.")
 
+    webhook: str = _setting(
+        "", "webhooks", "Where to post each event, such as the end of a turn.", "URL", secret=True)
+    webhook_secret: tuple[str, ...] = _setting(
+        (), "webhooks", "Secret that signs them: whsec_ and the base64 of 24 bytes or more. All sign.",
+        "TEXT", secret=True)
+    webhook_secret_file: str = _setting(
+        "", "webhooks", "File of such secrets, one a line. It is read again while running.", "FILE")
+    webhook_timeout: float = _setting(
+        15.0, "webhooks", "Time that the receiver has to answer.", "SECONDS", most=300)
+    max_webhook_requests: int = _setting(
+        32, "webhooks", "Most requests that a replica has open to the receiver.", "N", most=1000)
+    max_webhook_backlog: int | None = _setting(
+        None, "webhooks", "Most webhooks that wait in Redis. Beyond that the oldest are given up. Without "
+        "it, about as many as fill a tenth of Redis's maxmemory, up to a million.", "N", kind=int)
+
     allow_anonymous: bool = _setting(
         False, "access", "Serve other hosts than this one with no credentials configured.")
     cors_origin: tuple[str, ...] = _setting(

@@ -19,6 +19,7 @@ TITLES = {
     "client": "Commands that call a relay",
     "publisher": "Publishers",
     "server": "The server",
+    "webhooks": "Webhooks",
     "access": "Access",
     "tokens": "Tokens",
     "claims": "An identity provider's claims",

@@ -77,6 +77,14 @@ archive:
   # For a workload identity, leave this empty and set the replicas' serviceAccountName. Workers need neither.
   credentials: {existingSecret: ""}
 
+# Where replicas post events, such as the end of a turn: see docs/how-to/notify.md.
+webhook:
+  url: ""
+  # In place of url, if that holds a password or a token.
+  urlFrom: {existingSecret: "", key: webhook-url}
+  # Secrets that sign them, one a line. Replicas follow this Secret with no restart.
+  secret: {existingSecret: "", key: webhook-secret}
+
 # Pools of `relay worker`. A pool needs a name, and `aiSdk`, `agUi` or an image that holds both relay and
 # the agent, with the agent's command. It also takes replicas, settings, and every key from `resources` to
 # `topologySpreadConstraints` below. Its pods get the relay's URL and the pool's key, and nothing for Redis

@@ -11,7 +11,10 @@ from relay.server.serve import Server
 from relay.settings import Settings
 from relay.store import embedded_redis
 
-GROUPS = ("server", "redis", "policy", "log", "archiving", "access", "tokens", "claims", "limits", "logging")
+GROUPS = (
+    *("server", "redis", "policy", "log", "archiving", "webhooks"),
+    *("access", "tokens", "claims", "limits", "logging"),
+)
 
 
 @contextlib.contextmanager

@@ -21,6 +21,8 @@ class HealthCheck:
         """Why the replica is not ready yet. It is empty from the moment that it is."""
         self.refusal = ""
         """Why the replica must not start at all."""
+        self.redis_max_bytes = 0
+        """The `maxmemory` of the fullest primary, or 0 if that is unknown or there is none."""
         self._store, self._metrics = store, metrics
         self._last_error, self._evicts = "", False
         self._lost_connections = self._lost_at_last_check = 0
@@ -60,6 +62,7 @@ class HealthCheck:
         metrics.restore_needed.set(store.admin.needs_restore)
         metrics.redis_used.set(found.used_bytes)
         metrics.redis_max.set(found.max_bytes)
+        self.redis_max_bytes = found.max_bytes
         metrics.redis_evicts.set(found.evicts)
         metrics.redis_persists.set(found.persists)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from importlib.metadata import version
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -9,7 +10,7 @@ from prometheus_client.registry import Collector
 
 from relay.protocol.errors import STATUS
 from relay.server.turn_metrics import TurnMetrics
-from relay.store import ArchiveStats, InSyncSet, PoolLoad
+from relay.store import ArchiveStats, GiveUpCause, InSyncSet, PoolLoad
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 _STREAM_ENDS = (
@@ -72,6 +73,14 @@ class Metrics(Collector):
         self.redis_persists.set(1)
         self.restore_needed = self._gauge("restore_needed", "1 while Redis is empty beside an archive.")
         self.task_failures = self._counter("task_failures", "Crashes of a background task.", task=())
+        self.webhook_backlog = self._gauge("webhook_backlog", "Webhooks that the receiver has yet to take.")
+        self.webhook_backlog_seconds = self._gauge("webhook_backlog_seconds", "The age of the oldest.")
+        self.webhook_attempts = self._counter(
+            "webhook_attempts", "Requests to the receiver.", outcome=("delivered", "refused", "unavailable")
+        )
+        self.webhooks_given_up = self._counter(
+            "webhooks_given_up", "Webhooks that are tried no more.", cause=get_args(GiveUpCause)
+        )
         self.in_sync: dict[str, InSyncSet] = {}
         # Plain numbers, because these move with every frame.
         self.frames_in = self.bytes_in = self.appends = self.frames_out = self.bytes_out = 0

@@ -14,6 +14,7 @@ from relay.server.metrics import Metrics
 from relay.server.streaming.list_feed import ListFeed
 from relay.server.streaming.streams import Streams
 from relay.server.transfers import Transfers
+from relay.server.webhooks.tasks import Webhooks
 from relay.services.audit import AuditRecord
 from relay.services.polls import Polls
 from relay.settings import Settings
@@ -61,6 +62,7 @@ class Replica:
         self.list_feed, self.polls = ListFeed(self.store), Polls(self.store, self.settings)
         self.transfers = Transfers(self.store.files, self.settings)
         self.health = HealthCheck(self.store, self.metrics)
+        self.webhooks = Webhooks(self.store.webhooks, self.settings, self.metrics, self.health)
         self.supervisor = Supervisor(self.metrics.task_failures)
         self.draining = False
 
@@ -77,6 +79,7 @@ class Replica:
                 survey=self._survey_pools,
                 turn_metrics=self._count_turns,
                 audit=self._audit_lifecycle,
+                **self.webhooks.background_tasks(),
                 **self.store.background_tasks(),
             )
 
@@ -84,6 +87,7 @@ class Replica:
         self.draining = True
         self.metrics.draining.set(1)
         self.store.log.stop_ending_overdue_turns()
+        self.webhooks.drain()
         await asyncio.sleep(delay)
         await self.polls.close()
         await self.streams.drain(seconds)

@@ -17,6 +17,7 @@ from relay.store.install.rollbacks import RollbackDetector
 from relay.store.jobs import DelayedJobs
 from relay.store.lifecycle.outbox import ChangeObserver, EventOutbox
 from relay.store.lifecycle.stream import LifecycleStream
+from relay.store.lifecycle.webhooks import GiveUpCause, Webhook, WebhookQueue
 from relay.store.log.memory import Budget, Reservation
 from relay.store.log.migration import Migration
 from relay.store.log.pager import Pager
@@ -56,6 +57,7 @@ __all__ = [
     "Cause",
     "ErasureStep",
     "FileStore",
+    "GiveUpCause",
     "IdempotencyKey",
     "InSyncSet",
     "LiveMessage",
@@ -72,6 +74,8 @@ __all__ = [
     "SessionLog",
     "Store",
     "StoredFile",
+    "Webhook",
+    "WebhookQueue",
     "embedded_folder",
     "embedded_redis",
     "embedded_socket",
@@ -101,6 +105,7 @@ class Store:
         self._jobs = jobs = DelayedJobs(connections, keys, settings)
 
         self.lifecycle = LifecycleStream(connections, keys, settings)
+        self.webhooks = WebhookQueue(connections, keys, self.lifecycle)
         self._outbox = outbox = EventOutbox(connections, keys, self.lifecycle, jobs, settings, audit)
         self._migration = migration = Migration(connections, keys, install, self.lifecycle)
         self.notices = notices = Notices(connections, keys)

@@ -253,6 +253,26 @@ def test_a_worker_is_not_killed_before_it_has_drained_and_stopped(settings):
         assert ("RELAY_WORKER_DRAIN_SECONDS" in env_of(worker)) == ("worker_drain_seconds" in settings)
 
 
+def test_only_replicas_get_the_webhooks_url_and_secret():
+    url, named = "https://app.example/hooks", {"existingSecret": "hooks"}
+    objects = render(values={"webhook": {"url": url, "secret": named}, "workers": [POOL]})
+    replicas = objects["Deployment/relay"]
+    assert env_of(replicas)["RELAY_WEBHOOK"] == url
+    assert env_of(replicas)["RELAY_WEBHOOK_SECRET_FILE"] == "/etc/relay/webhook-secret"
+    file = {"secret": {"name": "hooks", "items": [{"key": "webhook-secret", "path": "webhook-secret"}]}}
+    assert file in pod_of(replicas)["volumes"][0]["projected"]["sources"]
+    assert "hooks" not in json.dumps(objects["Deployment/relay-worker-coder"])
+    replicas = render(values={"webhook": {"urlFrom": named, "secret": named}})["Deployment/relay"]
+    source = {"secretKeyRef": {"name": "hooks", "key": "webhook-url"}}
+    assert {"name": "RELAY_WEBHOOK", "valueFrom": source} in pod_of(replicas)["containers"][0]["env"]
+    for webhook in (
+        {"url": url},
+        {"url": url, "urlFrom": named, "secret": named},
+        {"url": url.replace("//", "//ann:password@"), "secret": named},
+    ):
+        assert "webhook" in template(values={"webhook": webhook}, check=False).stderr
+
+
 def test_only_replicas_get_the_installs_policy():
     policy = {"retention": 60, "max-frames": 1000}
     values = {"settings": policy, "workers": [POOL, POOL | {"name": "own", "settings": policy}]}

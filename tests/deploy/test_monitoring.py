@@ -32,6 +32,7 @@ TURNS, FIRST = 'relay_pool_turns_total agent="a"', 'relay_pool_first_token_secon
 USED, LIMIT = "relay_redis_memory_used_bytes", "relay_redis_memory_max_bytes"
 KNOWN, IN_SYNC = "relay_redis_replicas", "relay_redis_in_sync_replicas"
 CRASHES = 'relay_task_failures_total task="waker"'
+GIVEN_UP = "relay_webhooks_given_up_total"
 # These alerts watch a trend, so their series run so many times slower.
 SLOWER = {"RelayRedisFillingUp": 10}
 CASES = {
@@ -116,6 +117,14 @@ CASES = {
     "RelayArchiveDamaged": (
         {"relay_archive_damaged_segments_total": "0x10 1x50"},
         {"relay_archive_damaged_segments_total": STEADY},
+    ),
+    "RelayWebhooksBehind": (
+        {"relay_webhook_backlog_seconds": "0+30x60"},
+        {"relay_webhook_backlog_seconds": "0+30x16 0x44"},
+    ),
+    "RelayWebhooksGivenUp": (
+        {f'{GIVEN_UP} cause="expired"': "0x10 1x50"},
+        {f'{GIVEN_UP} cause="expired"': "3x60", f'{GIVEN_UP} cause="turned_off"': BURST},
     ),
 }
 

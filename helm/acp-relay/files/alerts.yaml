@@ -201,3 +201,16 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: Readers were given a gap for a segment that is missing or damaged.
+
+      - alert: RelayWebhooksBehind
+        expr: max by (namespace, job) (relay_webhook_backlog_seconds{job="acp-relay"}) > 300
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A webhook has waited {{ $value | humanizeDuration }} for its receiver to take it.
+
+      - alert: RelayWebhooksGivenUp
+        expr: sum by (namespace, job, cause) (increase(relay_webhooks_given_up_total{job="acp-relay",cause!="turned_off"}[1h])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: Webhooks were given up ({{ $labels.cause }}), so their receiver has missed events.

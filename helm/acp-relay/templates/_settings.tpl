@@ -81,6 +81,23 @@
 {{- end }}
 {{- end }}
 
+{{- define "relay.webhookEnv" -}}
+{{- $webhook := .Values.webhook | default dict }}
+{{- with $webhook.url }}
+- {name: RELAY_WEBHOOK, value: {{ . | replace "$" "$$" | quote }}}
+{{- end }}
+{{- with ($webhook.urlFrom).existingSecret }}
+- name: RELAY_WEBHOOK
+  valueFrom:
+    secretKeyRef: {name: {{ quote . }}, key: {{ $webhook.urlFrom.key | default "webhook-url" | quote }}}
+{{- end }}
+{{- if ($webhook.secret).existingSecret }}
+- {name: RELAY_WEBHOOK_SECRET_FILE, value: /etc/relay/webhook-secret}
+{{- else if or $webhook.url ($webhook.urlFrom).existingSecret }}
+{{- fail "webhook: name the Secret that signs them in webhook.secret.existingSecret. See docs/how-to/notify.md" }}
+{{- end }}
+{{- end }}
+
 {{/* The replicas' values for `relay.container`, with the archive's Secret among their variables. */}}
 {{- define "relay.withArchiveSecret" -}}
 {{- $values := pick .Values "securityContext" "resources" "envFrom" }}
@@ -115,6 +132,14 @@
 - secret:
     name: {{ quote . }}
     items: [{key: {{ quote $.Values.auth.jwtSecret.key }}, path: jwt-secret}]
+{{- end }}
+{{- end }}
+
+{{- define "relay.webhookFile" -}}
+{{- with ((.Values.webhook).secret).existingSecret }}
+- secret:
+    name: {{ quote . }}
+    items: [{key: {{ $.Values.webhook.secret.key | default "webhook-secret" | quote }}, path: webhook-secret}]
 {{- end }}
 {{- end }}
 

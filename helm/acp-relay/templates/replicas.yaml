@@ -38,6 +38,7 @@ spec:
             {{- with include "relay.formatGate" $ }}{{ nindent 12 . }}{{ end }}
             {{- include "relay.redisEnv" $ | trim | nindent 12 }}
             {{- with include "relay.archiveEnv" $ }}{{ trim . | nindent 12 }}{{ end }}
+            {{- with include "relay.webhookEnv" $ }}{{ trim . | nindent 12 }}{{ end }}
             {{- if include "relay.jwtSecret" $ }}
             - {name: RELAY_JWT_SECRET_FILE, value: /etc/relay/jwt-secret}
             {{- end }}
@@ -69,7 +70,7 @@ spec:
       volumes:
         - name: relay-secrets
           projected:
-            {{- $files := print (include "relay.jwtFile" $) (include "relay.redisFiles" $) | fromYamlArray }}
+            {{- $files := print (include "relay.jwtFile" $) (include "relay.redisFiles" $) (include "relay.webhookFile" $) | fromYamlArray }}
             {{- with .Values.auth.accessKeys.existingSecret }}
             {{- $item := dict "key" $.Values.auth.accessKeys.key "path" "access-keys.json" }}
             {{- $files = append $files (dict "secret" (dict "name" . "items" (list $item))) }}
