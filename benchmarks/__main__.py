@@ -27,6 +27,7 @@ from benchmarks import (
     scripts,
     searching,
     targets,
+    webhooks,
     workers,
 )
 from benchmarks.results import Results
@@ -53,6 +54,7 @@ SCENARIOS = {
         replicas.replicas,
         workers.workers,
         retries.retries,
+        webhooks.webhooks,
     )
 }
 SCALED = (

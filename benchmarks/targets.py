@@ -19,6 +19,7 @@ SNAPSHOTS, APPROVALS = "An endpoint's log of 100 turns", "300 approvals of one t
 TURNS, RESUMING = "The last 20 of 1,000 turns", "1,000 list streams, 10,000 changes behind"
 SEARCH = "Search through 1,000 archived chats"
 MEMORY = "A replica's memory"
+WEBHOOKS = "Webhooks, 100 turns/s"
 CRASH, HAND_OVER, STEP = "Going on after a crash", "Going on after a hand-over", "A step of one token"
 
 
@@ -83,6 +84,8 @@ AT_MOST = [
     ("A worker's token over HTTP: CPU, times over Redis", 1.35, (WORKER, "HTTP", "CPU µs/token"),
      (WORKER, "Redis", "CPU µs/token")),
     ("A worker's token over HTTP: p99, ms", 20, (WORKER, "HTTP", "p99 ms")),
+    ("From a turn's end to its webhook: p99, ms", 1000, (WEBHOOKS, "relay", "p99 ms")),
+    ("Ended turns with no webhook", 0, (WEBHOOKS, "relay", "missing")),
     ("1,000 idle workers: % of a replica's core", 5, ("1,000 idle workers", "relay", "% of a core")),
     ("Ten times maxmemory: refused appends", 0, ("Ten times maxmemory", "relay", "refused appends")),
     ("Ten times maxmemory: sessions not whole", 0, ("Ten times maxmemory", "relay", "sessions not whole")),

@@ -39,6 +39,7 @@ SCENARIOS = ("log", "steps")
 )
 @click.option("--archive/--no-archive", default=True, help="With the archive in MinIO, and its faults.")
 @click.option("--pages/--no-pages", default=True, help="With the JavaScript clients, which need Node.")
+@click.option("--webhooks/--no-webhooks", default=True, help="With a receiver that fails at times.")
 def main(scenario, turns, topology, seed, redis_replicas, **given):
     """Break a relay deployment on loopback, and check every reader's history. Exits with 1 on a violation."""
     seed = random.randrange(1_000_000) if seed is None else seed

@@ -34,6 +34,8 @@ VIOLATIONS = {
     "short_answer": "answers that a chat page showed as whole, and were not",
     "wrong_answer": "answers with text that the log does not have there",
     "false_error": "errors on a chat page with no cause",
+    "webhook_lost": "ended turns, creations and deletes with no webhook",
+    "webhook_false": "webhooks with a bad signature, an unstable id or no cause",
     "failure": "crashes and final refusals",
     "archive": "findings of `relay archive check`",
 }
@@ -42,6 +44,8 @@ ALLOWED = {
     "reset": "true resets",
     "answer_error": "errors on a chat page for a trimmed or failed-over answer",
     "answer_undone": "answers that a chat page had read to their end when a failover undid them",
+    "webhook_undone": "webhooks of endings that a failover undid",
+    "webhook_stranded": "webhooks missing since a writer died while a Cluster's shared keys were down",
 }
 ALLOWED_AFTER_ROLLBACK = {
     "rolled_back": "acknowledged frames lost, with no Publisher to repair them",
@@ -50,6 +54,7 @@ ALLOWED_AFTER_ROLLBACK = {
     "aside": "histories in the bucket that Redis had lost, and that were set aside",
     "unrun_after_rollback": "prompts and approvals that were waiting, and were not run",
     "rerun_after_rollback": "prompts run again since their start was lost",
+    "webhook_rolled_back": "ended turns, creations and deletes with no webhook",
 }
 REPAIR_SECONDS = 5.0
 """A Publisher that goes on for this long after a rollback has no excuse."""

@@ -10,6 +10,7 @@ import random
 import sys
 from pathlib import Path
 
+from chaos import webhooks
 from chaos.agents import Agent
 from chaos.archive import Archive
 from chaos.evidence import Session
@@ -63,7 +64,7 @@ class Deployment:
         self.cut_moves = 0
         self.rollbacks = []
         """Those of every shard."""
-        self.agents, self.archive = [], None
+        self.agents, self.archive, self.receiver = [], None, webhooks.FailingReceiver()
         self.on_loop = asyncio.get_running_loop().call_soon_threadsafe
 
     def names(self, kind):
@@ -75,8 +76,9 @@ class Deployment:
         if self._options.archive:
             self.archive = await asyncio.to_thread(Archive, self._stack)
             self._env |= self.archive.env
+        env = self._env | (self.receiver.env | webhooks.SETTINGS if self._options.webhooks else {})
         self.replicas = [
-            kind(self._stack.folder(), self._env, redis=self.redis.url) for kind in (Relay, Relay, Mounted)
+            kind(self._stack.folder(), env, redis=self.redis.url) for kind in (Relay, Relay, Mounted)
         ]
         for replica in self.replicas:
             self._stack.callback(replica.http.close)
@@ -104,6 +106,11 @@ class Deployment:
 
     def entries(self, name):
         return self.redis.primary(name).call("XRANGE", log_key(name), "-", "+")
+
+    def unpublished(self, name):
+        """How many of the session's changes have yet to reach the lifecycle stream."""
+        fields = self.redis.primary(name).call("HKEYS", f"relay:{{{name}}}:state")
+        return sum(each.startswith(b"e:") for each in fields)
 
     def waits_for_every_redis_replica(self):
         """Whether each of the relay's replicas reports what an operator looks for after a fault."""

@@ -86,6 +86,16 @@ class Delete:
     """What was left of it at the end of the run."""
 
 
+class Webhook(NamedTuple):
+    """One request that the receiver got."""
+
+    id: str
+    event: dict
+    is_signed: bool
+    status: int | None
+    """What the receiver answered, if it did."""
+
+
 class Failover(NamedTuple):
     """All that was stored before `start` had reached the replicas. At `end` there was one primary again."""
 

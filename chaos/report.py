@@ -43,6 +43,11 @@ def report(result):
             f"{len(answers)} answers on chat pages: {_counts(Counter(each.client for each in answers))}; "
             f"{sum(each.resumes for each in answers)} streams resumed"
         )
+    if result.webhooks:
+        taken = {each.id: each.event["type"] for each in result.webhooks if each.status == 204}
+        answers = Counter(str(each.status or "unanswered") for each in result.webhooks)
+        lines.append(f"{len(taken):,} webhooks taken: {_counts(Counter(taken.values()))}")
+        lines.append(f"{answers.total():,} requests to their receiver: {_counts(answers)}")
     if result.archived:
         lines.append(
             f"{result.archived:,} entries archived, with {result.cut_moves} moves cut before their trim"

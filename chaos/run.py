@@ -14,12 +14,12 @@ from pathlib import Path
 
 import aiohttp
 
-from chaos import archive, checker, faults
+from chaos import archive, checker, faults, webhooks
 from chaos.checker import Finding
 from chaos.clients import Client
 from chaos.deletes import Deleter
 from chaos.deployment import Deployment
-from chaos.evidence import Delete, Session
+from chaos.evidence import Delete, Session, Webhook, offset_of
 from chaos.pages import CLIENTS, open_pages
 from chaos.readers import SILENCE_SECONDS, DataWorks, Native
 from chaos.tokens import BRIEF, LASTING, Token
@@ -41,6 +41,8 @@ class Options:
     archive: bool = True
     pages: bool = True
     """Whether `useChat` and AG-UI clients read and prompt too. They need Node."""
+    webhooks: bool = True
+    """Whether the replicas post webhooks, to a receiver that fails at times."""
     sessions: int = 4
     """For each kind of writer."""
     rate: float = 700
@@ -54,6 +56,9 @@ class Options:
 class Result:
     sessions: list[Session] = field(default_factory=list)
     deletes: list[Delete] = field(default_factory=list)
+    webhooks: list[Webhook] = field(default_factory=list)
+    stranded: dict[str, int] = field(default_factory=dict)
+    """On a Cluster, how many of each session's changes never reached the lifecycle stream."""
     findings: list[Finding] = field(default_factory=list)
     injected: list[tuple[str, float, float]] = field(default_factory=list)
     recoveries: list[float] = field(default_factory=list)
@@ -83,6 +88,7 @@ async def run(options, say=lambda line: None, keep_in=None):
         connector = aiohttp.TCPConnector(limit=0)
         async with (
             site.network,
+            site.receiver,
             aiohttp.ClientSession(site.network.url, timeout=timeout, connector=connector) as http,
             open_pages(site, stack.folder()) if options.pages else contextlib.nullcontext() as pages,
         ):
@@ -91,6 +97,9 @@ async def run(options, say=lambda line: None, keep_in=None):
             for session in result.sessions:
                 result.findings += checker.check(session)
             result.findings += checker.check_deletes(result.deletes, site.rollbacks)
+        if options.webhooks and not result.unfinished:
+            evidence = (result.webhooks, result.sessions, result.deletes, site.rollbacks, result.stranded)
+            result.findings += webhooks.check(*evidence, time.time() - time.monotonic())
         if result.violations or result.unfinished:
             result.kept = _keep(site, result, keep_in)
     result.seconds = time.monotonic() - started
@@ -166,6 +175,9 @@ class _Run:
                 ]
                 self._writing.append(asyncio.create_task(client.talk(*visits)))
         self._writing.append(asyncio.create_task(self._deleter.run()))
+        if self._options.webhooks:
+            failing = site.receiver.keep_failing(self._rng("receiver"), self._stopping)
+            self._writing.append(asyncio.create_task(failing))
 
     def _read(self, name, kind, dialect, seconds=BRIEF, **options):
         rng = self._rng(f"{name} {kind}")
@@ -250,6 +262,25 @@ class _Run:
         for name, session in site.sessions.items():
             session.add_entries(site.entries(name))
         await self._deleter.find_remains(site)
+        if self._options.webhooks:
+            await self._settle_webhooks()
+
+    async def _settle_webhooks(self):
+        """Every change must reach the lifecycle stream, and from there the queue, and that must empty."""
+        site, shared = self._site, self._site.redis.primary("*")
+        names = [*site.sessions, *(each.session for each in self._result.deletes)]
+        await _until(lambda: not any(map(site.unpublished, names)), PATIENCE / 2)
+        if self._options.topology == "cluster":
+            self._result.stranded = {name: count for name in names if (count := site.unpublished(name))}
+        [(last, _)] = shared.call("XREVRANGE", "relay:{*}:lifecycle", "+", "-", "COUNT", 1)
+
+        def is_done():
+            position = shared.call("HGET", "relay:{*}:consumers", "webhooks").split()[0]
+            return offset_of(position) >= offset_of(last) and not shared.call("XLEN", webhooks.QUEUE)
+
+        if not await _until(is_done, 3 * PATIENCE):
+            self._fail("the webhooks", "their backlog never emptied")
+        self._result.webhooks = site.receiver.evidence()
 
     async def _settle_archive(self):
         """All must move, the sweep must find every stray, and a reader must get it all from the bucket."""

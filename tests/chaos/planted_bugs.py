@@ -30,7 +30,8 @@ def broken(tmp_path, package):
 
     async def run_broken(file, right, wrong, topology, *only, faults, two_nodes=False, **more):
         replace_in(package / file, right, wrong)
-        small = {"frames": 1500, "sessions": 2, "rate": 1500, "archive": False, "pages": False} | more
+        small = {"frames": 1500, "sessions": 2, "rate": 1500, "archive": False, "pages": False}
+        small |= {"webhooks": False} | more
         options = Options(topology, seed=1, faults=faults, only=only, two_nodes=two_nodes, **small)
         result = await run(options, keep_in=tmp_path)
         assert not result.unfinished, report(result)
@@ -73,6 +74,13 @@ async def test_a_broken_hand_over_from_history_to_live_is_reported(broken, tmp_p
     wrong = "return self._events_of(batch.entries, batch)"
     found = await broken("protocol/reads/reading.py", right, wrong, "single", "cut_clients", faults=4)
     assert found["repeated"]
+
+
+async def test_a_webhook_that_is_not_tried_again_is_reported(broken):
+    right = "None if is_delivered else retry_seconds(webhook.age_seconds)"
+    more = {"faults": 0, "frames": 10_000, "rate": 700, "webhooks": True}
+    found = await broken("server/webhooks/sender.py", right, "None", "single", **more)
+    assert found["webhook_lost"], found
 
 
 # Slow turns, so that a fault finds pages in the middle of an answer, and prompts in the queue.

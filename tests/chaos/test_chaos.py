@@ -21,15 +21,15 @@ from tests.harness.streams import append, chunk
 from tests.harness.tools import ROOT
 from tests.harness.waiting import PATIENCE
 
+# Each of these would make a short run longer. `make chaos` and `make planted-bugs` have them.
+LEAN = {"pages": False, "webhooks": False}
 OF_TWO_NODES = {"promote_stale_replica", "roll_back_redis"}
 
 
 @pytest.mark.slow
 async def test_the_promise_holds_through_a_short_run(tmp_path):
     result = await run(
-        Options(
-            "sentinel", seed=290, frames=2000, faults=9, sessions=2, rate=400, archive=False, pages=False
-        ),
+        Options("sentinel", seed=290, frames=2000, faults=9, sessions=2, rate=400, archive=False, **LEAN),
         keep_in=tmp_path,
     )
     assert not (result.violations or result.unfinished), report(result)
@@ -48,7 +48,7 @@ async def test_the_promise_holds_through_a_short_run(tmp_path):
 @pytest.mark.slow
 async def test_the_promise_holds_while_moves_are_cut_off(tmp_path):
     only = ("kill_mover", "fail_over_in_move", "stop_bucket")
-    options = Options("sentinel", seed=3, frames=1500, faults=4, only=only, sessions=1, rate=300, pages=False)
+    options = Options("sentinel", seed=3, frames=1500, faults=4, only=only, sessions=1, rate=300, **LEAN)
     result = await run(options, keep_in=tmp_path)
     assert not (result.violations or result.unfinished), report(result)
     assert {name for name, _, _ in result.injected} == set(only)
@@ -56,7 +56,7 @@ async def test_the_promise_holds_while_moves_are_cut_off(tmp_path):
 
 
 async def test_readers_are_told_when_redis_is_rolled_back(tmp_path):
-    small = {"frames": 1000, "faults": 1, "sessions": 1, "rate": 400, "archive": False, "pages": False}
+    small = {"frames": 1000, "faults": 1, "sessions": 1, "rate": 400, "archive": False, **LEAN}
     result = await run(
         Options("single", 1, two_nodes=True, only=("roll_back_redis",), **small), keep_in=tmp_path
     )
