@@ -26,11 +26,12 @@ _CUT_AFTER_FRAMES = 40
 
 
 @click.command()
-@with_settings("port", "redis", "archiving", "logging")
+@with_settings("port", "redis", "archiving", "webhooks", "logging")
 def demo(settings: Settings) -> None:
     """Run a relay on this machine with a demo agent to talk to, and show a stream cut and resumed."""
     # The demo takes only these settings, since credentials in the environment would lock its own reader out.
-    stores = {name: getattr(settings, name) for name in FIELDS if about(name).group in ("redis", "archiving")}
+    groups = ("redis", "archiving", "webhooks")
+    stores = {name: getattr(settings, name) for name in FIELDS if about(name).group in groups}
     local = Settings(
         port=settings.port, drain_delay=0, drain_seconds=0, max_streams=100, audit=False, **stores
     )
