@@ -1,7 +1,6 @@
 """Webhooks, from a change in a real Redis to a receiver that verifies them."""
 
 import contextlib
-import json
 import logging
 import time
 
@@ -291,7 +290,7 @@ async def test_a_backlog_takes_only_a_share_of_redis_and_a_full_redis_still_deli
     await receiver.stop()
     with contextlib.ExitStack() as undo:
         undo.callback(install.redis.client.config_set, "maxmemory", 0)
-        install.redis.client.config_set("maxmemory", 350_000)  # An empty Redis uses more.
+        install.redis.client.config_set("maxmemory", 400_000)  # An empty Redis uses more.
         replica = await install.replica()
         await install.publish(*ended(*range(1, 351)))
         await eventually(lambda: metric(replica, "relay_webhooks_given_up_total", cause="overflow") == 250)
@@ -332,7 +331,7 @@ async def test_every_secret_signs_and_the_file_is_followed(install, receiver, tm
     assert "still sign" in caplog.text and "half-written" not in caplog.text
 
 
-async def test_an_import_is_one_created_session_and_no_ended_turn(own_redis, receiver, monkeypatch):
+async def test_an_import_a_copy_a_rating_and_an_erasure_end_no_turn(own_redis, receiver, monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
     given = {"prefix": "app", "pool": "support", "webhook": receiver.url, "webhook_secret": SECRET}
     app = create_app(Settings(redis=own_redis.url, **given))
@@ -343,10 +342,20 @@ async def test_an_import_is_one_created_session_and_no_ended_turn(own_redis, rec
     ):
         imported = await http.put("/v1/ag-ui/support/old/messages", json={"messages": messages})
         assert imported.status_code == 201, imported.text
-        await http.delete("/v1/sessions/old")
-        await eventually(lambda: "session.deleted" in json.dumps(receiver.taken()))
+        [turn] = (await http.get("/v1/sessions/old/turns")).json()["turns"]
+        path = f"/v1/sessions/old/turns/{turn['turn']}/feedback"
+        (await http.put(path, json={"rating": 1, "comment": "Private"})).raise_for_status()
+        (await http.delete(path)).raise_for_status()
+        (await http.post("/v1/sessions/old/copy", json={"sessionId": "old-copy"})).raise_for_status()
+        (await http.delete("/v1/sessions", params={"prefix": "old"})).raise_for_status()
+        events = await receiver.takes(6)
         await eventually(lambda: not own_redis.client.xlen("app:{*}:webhooks"))
-    assert sorted(each["type"] for each in receiver.taken()) == ["session.created", "session.deleted"]
+    assert sorted((each["type"], each["data"]["sessionId"]) for each in receiver.taken()) == [
+        *[("feedback.given", "old")] * 2,
+        *((kind, name) for kind in ("session.created", "session.deleted") for name in ("old", "old-copy")),
+    ]
+    assert {each["data"]["rating"] for each in events if each["type"] == "feedback.given"} == {1, None}
+    assert "Private" not in str(events)
 
 
 @pytest.mark.parametrize(

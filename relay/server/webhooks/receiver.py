@@ -40,8 +40,8 @@ class Receiver:
         self._session: aiohttp.ClientSession | None = None
 
     async def post(self, body: bytes) -> Attempt:
-        self._session = self._session or self._open()
         try:
+            self._session = self._session or self._open()
             async with asyncio.timeout(self._timeout):
                 response = await self._session.post(
                     self._url, data=body, headers=self._signer.headers(body), allow_redirects=False
