@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from datetime import datetime
-from typing import Any, Self, cast
+from typing import Any, Literal, Self, cast
 from urllib.parse import quote
 
 from relay.client.documents import Agent, Agents, Prompted, Session, Sessions, SignedUrl, Turns, UploadedFile
@@ -122,6 +122,35 @@ class Client:
         query = {"last": last, "before": before, "leaf": leaf}
         return cast(Turns, await self._call("GET", session_path(session_id, "/turns"), query=query))
 
+    async def give_feedback(
+        self, session_id: str, turn: int, rating: Literal[1, -1], comment: str | None = None
+    ) -> None:
+        """Rate a turn. This replaces any earlier feedback of the token's subject."""
+        await self._call("PUT", _feedback_path(session_id, turn), {"rating": rating, "comment": comment})
+
+    async def remove_feedback(self, session_id: str, turn: int) -> None:
+        await self._call("DELETE", _feedback_path(session_id, turn))
+
+    async def copy(
+        self, session_id: str, new_id: str | None = None, *, leaf: int | None = None, closed: bool = False
+    ) -> Session:
+        """A fork, or if it is `closed` a share. It is retried only with `new_id`, or it could make two."""
+        body, attempts = {"sessionId": new_id, "leaf": leaf, "closed": closed}, _ATTEMPTS if new_id else 1
+        return cast(
+            Session, await self._call("POST", session_path(session_id, "/copy"), body, attempts=attempts)
+        )
+
+    async def delete(self, session_id: str) -> None:
+        await self._call("DELETE", session_path(session_id))
+
+    async def delete_prefix(self, prefix: str) -> int:
+        """Erase every session whose id starts with the prefix. Returns how many, once nothing is left."""
+        deleted, step = 0, dict[str, Any](next=None, complete=False)
+        while not step["complete"]:
+            step = await self._call("DELETE", "v1/sessions", query={"prefix": prefix, "cursor": step["next"]})
+            deleted += step["deleted"]
+        return deleted
+
     async def agents(self) -> Agents:
         return cast(Agents, await self._call("GET", "v1/agents"))
 
@@ -187,3 +216,7 @@ class Client:
                     raise
             attempt += 1
             await asyncio.sleep(backoff.fail(time.monotonic()))
+
+
+def _feedback_path(session: str, turn: int) -> str:
+    return session_path(session, f"/turns/{turn:d}/feedback")

@@ -1,6 +1,6 @@
 """The JSON that `Client` returns, for type checkers. docs/reference/http-api.md describes the members."""
 
-from typing import Any, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 
 class Queued(TypedDict):
@@ -53,6 +53,13 @@ class SignedUrl(TypedDict):
     expiresAt: str
 
 
+class Feedback(TypedDict):
+    subject: str | None
+    rating: Literal[1, -1]
+    comment: str | None
+    updatedAt: str
+
+
 class Turn(TypedDict):
     turn: int
     parent: int
@@ -62,6 +69,7 @@ class Turn(TypedDict):
     stopReason: str | None
     usage: dict[str, int] | None
     items: list[dict[str, Any]]
+    feedback: list[Feedback]
 
 
 class Turns(TypedDict):

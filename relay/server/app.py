@@ -71,7 +71,7 @@ def _cors(origins: tuple[str, ...]) -> list[Middleware]:
     cors = Middleware(
         CORSMiddleware,
         allow_origins=origins,
-        allow_methods=("GET", "POST", "PATCH", "DELETE"),
+        allow_methods=("GET", "POST", "PUT", "PATCH", "DELETE"),
         allow_headers=("*",),
         # With credentials and *, any site could use a visitor's cookie to read.
         allow_credentials="*" not in origins,

@@ -33,6 +33,21 @@ export class Relay {
   updateSession(sessionId: string, patch: SessionPatch, options?: Abortable): Promise<Session | null>;
   /** Erases it for good. This needs the `admin` scope. */
   deleteSession(sessionId: string, options?: Abortable): Promise<void>;
+  /** Erases every session under the prefix, and gives their number once nothing is left. This needs `admin`. */
+  deleteSessions(prefix: string, options?: Abortable): Promise<number>;
+  /** A new session with only the path to `leaf`: a fork, or if it is `closed` a share. */
+  copySession(
+    sessionId: string,
+    options?: Abortable & { newId?: string; leaf?: number | null; closed?: boolean },
+  ): Promise<Session>;
+  /** Rates a turn, in place of any earlier feedback of the token's subject. */
+  giveFeedback(
+    sessionId: string,
+    turn: number,
+    rating: 1 | -1,
+    options?: Abortable & { comment?: string | null },
+  ): Promise<void>;
+  removeFeedback(sessionId: string, turn: number, options?: Abortable): Promise<void>;
   /** The conversation, oldest turn first. `before` is the `next` of the page before; `leaf` picks a branch. */
   turns(
     sessionId: string,
@@ -248,6 +263,16 @@ export interface Turn {
     cachedWriteTokens?: number;
   } | null;
   items: Item[];
+  /** One for each subject, oldest first. */
+  feedback: Feedback[];
+}
+
+export interface Feedback {
+  subject: string | null;
+  rating: 1 | -1;
+  /** Only its author and a token with `admin` get it. */
+  comment: string | null;
+  updatedAt: string;
 }
 
 export type RequestId = string | number | null;

@@ -827,6 +827,24 @@ var Relay = class {
   async deleteSession(sessionId, { signal } = {}) {
     await this.#call(sessionPath(sessionId), { method: "DELETE", signal });
   }
+  async deleteSessions(prefix, { signal } = {}) {
+    let [deleted, step] = [0, { complete: false }];
+    while (!step.complete) {
+      step = await this.#call("v1/sessions", { method: "DELETE", query: { prefix, cursor: step.next }, signal });
+      deleted += step.deleted;
+    }
+    return deleted;
+  }
+  async copySession(sessionId, { newId, leaf, closed, signal } = {}) {
+    const [body, attempts] = [{ sessionId: newId, leaf, closed }, newId ? ATTEMPTS : 1];
+    return this.#call(sessionPath(sessionId, "/copy"), { body, attempts, signal });
+  }
+  async giveFeedback(sessionId, turn, rating, { comment, signal } = {}) {
+    await this.#call(feedbackPath(sessionId, turn), { method: "PUT", body: { rating, comment }, signal });
+  }
+  async removeFeedback(sessionId, turn, { signal } = {}) {
+    await this.#call(feedbackPath(sessionId, turn), { method: "DELETE", signal });
+  }
   async turns(sessionId, { last, before, leaf, signal } = {}) {
     return this.#call(sessionPath(sessionId, "/turns"), { query: { last, before, leaf }, signal });
   }
@@ -890,6 +908,10 @@ var Relay = class {
     }
   }
 };
+function feedbackPath(sessionId, turn) {
+  if (!Number.isSafeInteger(turn)) throw new RelayError("bad_request", "a turn's id is a whole number");
+  return sessionPath(sessionId, `/turns/${turn}/feedback`);
+}
 
 // client/resuming.js
 var RESUMING_ATTEMPTS = 12;

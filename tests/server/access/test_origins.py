@@ -4,6 +4,7 @@ import httpx
 import pytest
 
 from relay import Settings, create_app
+from relay.server.routes.table import ROUTES
 from relay.server.serve import Server
 from tests.harness.credentials import SECRET, bearer
 from tests.harness.processes import free_port, run_relay
@@ -109,3 +110,8 @@ def test_metrics_move_to_a_port_that_serves_nothing_else(public, session):
     assert public.http.get("/metrics").status_code == 404
     assert "relay_open_streams" in httpx.get(f"{public.metrics_url}/metrics").text
     assert session not in httpx.get(f"{public.metrics_url}/v1/sessions", headers=bearer()).text
+
+
+def test_a_page_of_an_allowed_origin_may_use_every_method_that_a_route_has(public):
+    methods = {method for each in ROUTES.values() for method in each}
+    assert {preflight(public, APP, method).status_code for method in methods} == {200}

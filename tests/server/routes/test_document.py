@@ -130,3 +130,25 @@ async def test_the_python_client_holds_a_conversation(relay, session):
         [turn] = (await client.turns(session))["turns"]
         assert turn["siblings"] == [first["turn"], turn["turn"]]
         assert [each["title"] for each in (await client.list(prefix=session))["sessions"]] == ["Hi"]
+
+
+async def test_the_client_rates_copies_and_erases(relay, session):
+    turn = append(relay, session, prompt("Hi"))["turn"]
+    append(relay, session, chunk("Hello"), ending())
+    async with Client(relay.url) as client:
+
+        async def feedback():
+            return [
+                (each["rating"], each["comment"])
+                for each in (await client.turns(session))["turns"][0]["feedback"]
+            ]
+
+        await client.give_feedback(session, turn, 1, "Good")
+        assert await feedback() == [(1, "Good")]
+        await client.remove_feedback(session, turn)
+        assert await feedback() == []
+        share = await client.copy(session, f"{session}:share", leaf=turn, closed=True)
+        assert (share["closed"], (await client.copy(session))["title"]) == (True, "Hi")
+        await client.delete(share["sessionId"])
+        assert await client.delete_prefix(session) == 1
+        assert (await client.list(prefix=session))["sessions"] == []

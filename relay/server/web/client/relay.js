@@ -63,6 +63,29 @@ class Relay {
     await this.#call(sessionPath(sessionId), { method: "DELETE", signal });
   }
 
+  async deleteSessions(prefix, { signal } = {}) {
+    let [deleted, step] = [0, { complete: false }];
+    while (!step.complete) {
+      step = await this.#call("v1/sessions", { method: "DELETE", query: { prefix, cursor: step.next }, signal });
+      deleted += step.deleted;
+    }
+    return deleted;
+  }
+
+  async copySession(sessionId, { newId, leaf, closed, signal } = {}) {
+    // Repeated without an id, it could make a second copy that nobody knows of.
+    const [body, attempts] = [{ sessionId: newId, leaf, closed }, newId ? ATTEMPTS : 1];
+    return this.#call(sessionPath(sessionId, "/copy"), { body, attempts, signal });
+  }
+
+  async giveFeedback(sessionId, turn, rating, { comment, signal } = {}) {
+    await this.#call(feedbackPath(sessionId, turn), { method: "PUT", body: { rating, comment }, signal });
+  }
+
+  async removeFeedback(sessionId, turn, { signal } = {}) {
+    await this.#call(feedbackPath(sessionId, turn), { method: "DELETE", signal });
+  }
+
   async turns(sessionId, { last, before, leaf, signal } = {}) {
     return this.#call(sessionPath(sessionId, "/turns"), { query: { last, before, leaf }, signal });
   }
@@ -135,6 +158,11 @@ class Relay {
       await pause(Math.max(backoff(failures), error.retryAfter * 1000), signal);
     }
   }
+}
+
+function feedbackPath(sessionId, turn) {
+  if (!Number.isSafeInteger(turn)) throw new RelayError("bad_request", "a turn's id is a whole number");
+  return sessionPath(sessionId, `/turns/${turn}/feedback`);
 }
 
 export { Relay };

@@ -259,3 +259,18 @@ test("a search goes through every page", async () => {
   assert.deepEqual(found.map((each) => each.sessionId).sort(), names.slice(1).sort());
   assert.equal(found[0].match.snippet, "A needle");
 });
+
+test("a turn is rated, its chat is shared, and both are erased", async () => {
+  const session = await sessionWith(prompt("Hi"), chunk("a"), ending());
+  const feedback = async () => (await direct.turns(session)).turns[0].feedback.map((each) => [each.rating, each.comment]);
+  const [{ turn }] = (await direct.turns(session)).turns;
+  await direct.giveFeedback(session, turn, -1, { comment: "Wrong" });
+  assert.deepEqual(await feedback(), [[-1, "Wrong"]]);
+  await direct.removeFeedback(session, turn);
+  assert.deepEqual(await feedback(), []);
+  await assert.rejects(direct.removeFeedback(session, ".."), { code: "bad_request" });
+  const share = await direct.copySession(session, { newId: `${session}:share`, closed: true });
+  assert.deepEqual([share.sessionId, share.closed], [`${session}:share`, true]);
+  assert.equal(await direct.deleteSessions(session), 2);
+  await assert.rejects(direct.getSession(share.sessionId), { code: "deleted" });
+});

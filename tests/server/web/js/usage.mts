@@ -24,7 +24,11 @@ if (sent.turn === null) await relay.unqueue(sessionId, sent.queued);
 await relay.updateSession(sessionId, { title: null, metadata: { pinned: true } });
 for await (const event of relay.followSessions()) if (event.type === "session") event.session.title?.trim();
 for await (const found of relay.searchSessions("tram")) found.match?.snippet.trim();
+await relay.giveFeedback(sessionId, turn, page.turns[0].feedback[0].rating, { comment: "Good" });
+(await relay.deleteSessions((await relay.copySession(sessionId, { closed: true })).sessionId)).toFixed();
 
+// @ts-expect-error: a rating is 1 or -1
+await relay.giveFeedback(sessionId, turn, 5);
 // @ts-expect-error: there is no such stop
 relay.follow(sessionId, { until: "later" });
 // @ts-expect-error: only a message has text
