@@ -20,6 +20,7 @@ from benchmarks import (
     long_chats,
     memory,
     plot,
+    portability,
     publishing,
     replicas,
     resuming,
@@ -55,6 +56,7 @@ SCENARIOS = {
         workers.workers,
         retries.retries,
         webhooks.webhooks,
+        portability.portability,
     )
 }
 SCALED = (

@@ -20,6 +20,7 @@ TURNS, RESUMING = "The last 20 of 1,000 turns", "1,000 list streams, 10,000 chan
 SEARCH = "Search through 1,000 archived chats"
 MEMORY = "A replica's memory"
 WEBHOOKS = "Webhooks, 100 turns/s"
+PORTABILITY = "Many sessions, by the commands"
 CRASH, HAND_OVER, STEP = "Going on after a crash", "Going on after a hand-over", "A step of one token"
 
 
@@ -30,6 +31,9 @@ def sized(work, scale):
 # fmt: off
 # What it is; the bound; the figure; and the figure that it is divided by, if any.
 AT_MOST = [
+    *((f"To {verb} 10,000 sessions: peak memory, times that of 1,000", 1.5,
+       (PORTABILITY, f"{verb} 10,000", "peak MiB"), (PORTABILITY, f"{verb} 1,000", "peak MiB"))
+      for verb in ("export", "import", "erase")),
     ("Tokens, 100 sessions: CPU, times Nchan's", 0.4, (FEW, "relay", CPU), (FEW, "Nchan", CPU)),
     ("Tokens, 2,000 sessions: CPU, times Nchan's", 0.4, (MANY, "relay", CPU), (MANY, "Nchan", CPU)),
     *((f"{work}: with the writer, times Nchan's", 0.6, (work, "relay", "with the writer"),

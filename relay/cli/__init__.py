@@ -1,6 +1,7 @@
 """The `relay` command: argument parsing and terminal output only."""
 
 import gc
+import keyword
 import os
 import sys
 from importlib import import_module
@@ -11,9 +12,13 @@ import click
 _COMMANDS = {
     "archive": ("archive", "Check the archive, rebuild Redis from it, or take it over."),
     "connect": ("connect", "Be an editor's ACP agent for a pool behind a relay."),
-    "delete": ("sessions", "Erase a session."),
+    "copy": ("record", "Fork a session, or make a share of it."),
+    "delete": ("record", "Erase a session, or all under a prefix."),
     "demo": ("demo", "Run a relay on this machine with a demo agent to talk to."),
     "doctor": ("doctor", "Check Redis, the bucket, the JWKS URL and the load balancer."),
+    "export": ("exports", "Write every session under a prefix to a file."),
+    "feedback": ("record", "Rate a turn."),
+    "import": ("exports", "Store the sessions of an export."),
     "inspect": ("sessions", "Show a session's turn, lease and size."),
     "mark-restored": ("archive", "Say that Redis has just been restored from a backup."),
     "publish": ("publish", "Append frames from FILE or standard input, as they come."),
@@ -38,9 +43,8 @@ class _Commands(click.Group):
             # redis-py imports OpenTelemetry wherever it is installed, which takes a tenth of our start-up.
             sys.modules.setdefault("opentelemetry", None)  # type: ignore[arg-type]
         gc.disable()  # Collections during imports take another tenth, and find no garbage.
-        command: click.Command = getattr(
-            import_module(f"relay.cli.{_COMMANDS[cmd_name][0]}"), cmd_name.replace("-", "_")
-        )
+        function = cmd_name.replace("-", "_") + "_" * keyword.iskeyword(cmd_name)
+        command: click.Command = getattr(import_module(f"relay.cli.{_COMMANDS[cmd_name][0]}"), function)
         gc.freeze()
         gc.set_threshold(20_000)  # By default each page of frames sets off collections, which find nothing.
         gc.enable()

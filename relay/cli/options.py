@@ -1,7 +1,7 @@
 """Builds each command's flags from the declaration of the settings, and shows an error as one line."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import click
@@ -13,12 +13,15 @@ from relay.settings import FIELDS, Settings, about, flag, kind_of, parse, variab
 Command = Callable[..., None]
 
 
-def with_settings(*wanted: str, both: bool = False) -> Callable[[Command], Command]:
+def with_settings(
+    *wanted: str, both: bool = False, without: Collection[str] = ()
+) -> Callable[[Command], Command]:
     """Give a command the flags of these groups or settings, and a `Settings` as its first argument.
 
     --redis and --url exclude each other, unless `both` is set.
     """
     names = [name for name in FIELDS if name in wanted or about(name).group in wanted]
+    names = [name for name in names if name not in without]
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)

@@ -1,12 +1,9 @@
-"""relay sessions, relay inspect and relay delete"""
+"""relay sessions and relay inspect"""
 
 import asyncio
 import contextlib
-import getpass
-import os
-import socket
 import sys
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from collections.abc import AsyncGenerator
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -17,19 +14,16 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
-from relay.agents.publishing.targets import uses_redis
 from relay.cli.options import with_settings
+from relay.cli.sources import connect
 from relay.cli.terminal import printable
-from relay.client.http import Api, session_path, token_of
+from relay.client.http import Api, session_path
 from relay.protocol import jsontext
 from relay.protocol.conversation import search
 from relay.protocol.errors import RelayError, is_retryable
 from relay.protocol.names import check_name
 from relay.protocol.offsets import timestamp
-from relay.services import grants
-from relay.services.audit import AuditRecord, Facts
 from relay.services.documents import Document, inspection_document, operator_document
-from relay.services.sessions import SessionService
 from relay.settings import Settings
 from relay.store import Store
 
@@ -111,36 +105,12 @@ def inspect(settings: Settings, session: str, as_json: bool) -> None:
         click.echo(printable(f"{name:<18}{jsontext.as_text(value)}".replace("\n", " ")))
 
 
-@click.command()
-@click.argument("session")
-@with_settings("redis", "client", "retention")
-def delete(settings: Settings, session: str) -> None:
-    """Erase a session. Its id is refused for 7 days.
-
-    Straight against Redis, it writes an audit line to standard error, which a replica repeats in its record.
-    """
-    asyncio.run(_delete(settings, check_name(session)))
-    click.echo(printable(f"Deleted {session}."), err=True)
-
-
 def _state(document: dict[str, Any]) -> str:
     return next((state for state in ("closed", "overdue", "running") if document.get(state)), "idle")
 
 
 def _print_json(document: dict[str, Any]) -> None:
     click.echo(printable(jsontext.dumps(document).decode()))
-
-
-@contextlib.asynccontextmanager
-async def _connect(settings: Settings, audit_record: AuditRecord | None = None) -> AsyncIterator[Store | Api]:
-    observer = audit_record.log_own_change if audit_record else None
-    source = (
-        Store(settings, audit=observer) if uses_redis(settings) else Api(settings.url, token_of(settings))
-    )
-    try:
-        yield source
-    finally:
-        await source.close()
 
 
 async def _newest(settings: Settings, prefix: str, count: int, words: str) -> AsyncGenerator[Document]:
@@ -150,7 +120,7 @@ async def _newest(settings: Settings, prefix: str, count: int, words: str) -> As
     """
     seen: set[str] = set()
     began = since = 0
-    async with _connect(settings) as source:
+    async with connect(settings) as source:
         while True:
             cursor: str | None = ""
             pages = missed = newest = 0
@@ -193,7 +163,7 @@ def _ms(time: str) -> int:
 
 
 async def _largest(settings: Settings, prefix: str, count: int) -> AsyncGenerator[Document]:
-    async with _connect(settings) as source:
+    async with connect(settings) as source:
         if not isinstance(source, Store):
             raise ValueError(
                 "--largest measures sessions in Redis, so it needs --redis or the embedded Redis"
@@ -207,29 +177,7 @@ async def _largest(settings: Settings, prefix: str, count: int) -> AsyncGenerato
 
 
 async def _inspect(settings: Settings, session: str) -> dict[str, Any]:
-    async with _connect(settings) as source:
+    async with connect(settings) as source:
         if isinstance(source, Store):
             return await inspection_document(source, session)
         return dict(jsontext.loads(await source.call("GET", session_path(session))))
-
-
-async def _delete(settings: Settings, session: str) -> None:
-    audit_record = AuditRecord(settings, is_collected=False)
-    async with _connect(settings, audit_record) as source:
-        if isinstance(source, Store):
-            await SessionService(source, settings, audit_record, _Operator("relay delete")).delete(session)
-        else:
-            await source.call("DELETE", session_path(session))
-
-
-class _Operator:
-    """The caller of a command that goes straight to Redis. Whoever can do that can do anything."""
-
-    def __init__(self, command: str) -> None:
-        try:
-            user = getpass.getuser()
-        except (KeyError, OSError):  # A container's user may have no name.
-            user = str(os.getuid())
-        self.grant = grants.EVERYTHING
-        self.audit_facts: Facts = {"by": command, "user": f"{user}@{socket.gethostname()}"}
-        self.trace: Mapping[str, str] = {}

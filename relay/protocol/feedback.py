@@ -6,12 +6,12 @@ So a session's state has it: a field for each rated turn, with a line for each s
 
 from collections import defaultdict
 from collections.abc import Iterable
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from typing import Annotated, Literal
 
 import msgspec
 
-from relay.protocol.offsets import MAX_OFFSET
+from relay.protocol.offsets import MAX_OFFSET, epoch_ms, moment_of
 
 MAX_COMMENT_CHARS = 2000
 MAX_RATINGS, MAX_BYTES = 5000, 2**20
@@ -19,7 +19,6 @@ MAX_RATINGS, MAX_BYTES = 5000, 2**20
 
 Rating = Literal[1, -1]
 
-_EPOCH, _MS = datetime.fromtimestamp(0, UTC), timedelta(milliseconds=1)
 _decode_line = msgspec.json.Decoder(tuple[str | None, Rating, str | None, int]).decode
 
 
@@ -34,7 +33,7 @@ class Feedback(msgspec.Struct, frozen=True, rename="camel"):
 
     @property
     def updated_ms(self) -> int:
-        return (self.updated_at - _EPOCH) // _MS
+        return epoch_ms(self.updated_at)
 
 
 def field_of(turn: int) -> str:
@@ -49,7 +48,7 @@ def start_of_line(*values: object) -> str:
 def parse(turn: int, text: str | bytes) -> list[Feedback]:
     """The feedback in a turn's field, oldest first."""
     lines = map(_decode_line, (text.encode() if isinstance(text, str) else text).splitlines())
-    return [Feedback(turn, who, rating, comment, _EPOCH + ms * _MS) for who, rating, comment, ms in lines]
+    return [Feedback(turn, who, rating, comment, moment_of(ms)) for who, rating, comment, ms in lines]
 
 
 def as_fields(feedback: Iterable[Feedback]) -> dict[str, str]:

@@ -66,6 +66,14 @@ def timestamp(ms: int) -> str:
     return f"{(_EPOCH + timedelta(0, seconds)).isoformat()}.{rest:03}Z"
 
 
+def moment_of(ms: int) -> datetime:
+    return _EPOCH.replace(tzinfo=UTC) + timedelta(milliseconds=min(ms, LAST_MS))
+
+
+def epoch_ms(moment: datetime) -> int:
+    return (moment - _EPOCH.replace(tzinfo=UTC)) // timedelta(milliseconds=1)
+
+
 def parse_cursor(text: str, name: str) -> Position:
     """Read an offset or an entry ID that a client gave as `name`."""
     if match := _CURSOR.fullmatch(text):

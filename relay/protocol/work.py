@@ -111,6 +111,10 @@ class SessionStatus(Struct, rename="camel"):
         None
     )
     expires_ms: int | None = None
+    deleted_ms: Annotated[
+        int | None,
+        doc("With `unknown`: the pool had a session with this id, which was deleted then, over 7 days ago."),
+    ] = None
 
 
 _Texts = Annotated[list[Annotated[str, Meta(max_length=2000)]], Meta(max_length=MAX_STEPS)]

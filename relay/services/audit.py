@@ -89,9 +89,8 @@ class AuditRecord:
     def _log_actions(self, session: str, change: Change) -> None:
         for event in change.events:
             if isinstance(event, Action):
-                self.write(
-                    event.name, event.subject, session, _facts_of_action(event, change), change.time_ms
-                )
+                facts = _facts_of_action(event, change)
+                self.write(event.name, event.subject, session or None, facts, change.time_ms)
 
 
 def _facts_of_action(event: Action, change: Change) -> Facts:

@@ -5,7 +5,7 @@ import contextlib
 import random
 import uuid
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from typing import Protocol
 
 from msgspec import Raw
@@ -21,7 +21,7 @@ from relay.protocol.writes import patches
 from relay.protocol.writes.appends import Ack, Writer
 from relay.protocol.writes.client_frames import ClientFrames, IfRunning, check_reply, decision
 from relay.protocol.writes.imports import Import
-from relay.services import audit, grants
+from relay.services import audit, exports, grants
 from relay.services.audit import AuditRecord, Facts
 from relay.services.copies import Copy
 from relay.services.documents import Document, feedback_document
@@ -286,11 +286,27 @@ class SessionService:
             target = grants.first_prefix(self._grant) + uuid.uuid4().hex
         self._require("prompt", check_name(target))
         state = await self._state_to_prompt(source)
+        await self._store.loader.read_install()
         if self._grant.subject is not None:  # A copy can write far more than a prompt does.
             await self._store.quotas.count_prompt(self._grant.subject)
         with self._audited("copy", target, source=source, leaf=leaf, closed=closed) as actions:
             await Copy(self._store, source, state, target, closed=closed).make(leaf, actions)
         return target
+
+    async def export(self, prefix: str) -> AsyncGenerator[bytes]:
+        """The caller's sessions under the prefix. That has every comment, so it needs `admin` too."""
+        for scope in ("admin", "read"):
+            grants.require_scope(self._grant, scope)
+        patterns = grants.patterns_under(self._grant, prefix and check_name(prefix, "a prefix"))
+        if (slots := self._store.prefixes.export_slots).locked():
+            raise RelayError("overloaded", "this replica is sending as many exports as it may", retry_after=5)
+        async with slots:
+            sessions = await exports.find_sessions(self._store, prefix, patterns)
+            with self._audited("export", "", prefix=prefix) as actions:
+                await asyncio.gather(*map(self._store.prefixes.report, actions))
+            async with contextlib.aclosing(exports.export(self._store, prefix, sessions)) as pieces:
+                async for piece in pieces:
+                    yield piece
 
     async def erase(self, prefix: str, cursor: str, seconds: float) -> ErasureStep:
         """Go on erasing the caller's sessions under the prefix, for about `seconds`."""

@@ -209,7 +209,8 @@ class WorkService:
 
     async def _status(self, session: str) -> SessionStatus:
         if await self._log.pool_of(session) != self._worker.pool:
-            return SessionStatus(session, "unknown")
+            deleted_ms = await self._store.archive.deleted_ms(session, self._worker.pool)
+            return SessionStatus(session, "unknown", deleted_ms=deleted_ms)
         try:
             state = await self._log.summary(session)
         except RelayError as error:

@@ -25,12 +25,14 @@ class Place:
         return json.loads(bytes(self.store.get("owner.json").bytes())) if "owner.json" in self.paths() else {}
 
     def tombstones(self):
-        return sorted(path for path in self.paths() if path.startswith("deleted/"))
+        return sorted(path for path in self.paths() if path.startswith("deleted/") and "." not in path)
 
     def objects(self):
         """Without the two kinds above."""
         found = {}
-        for path in sorted(self.paths() - {"probe", "owner.json", *self.tombstones()}):
+        for path in sorted(self.paths() - {"probe", "owner.json"}):
+            if path.startswith("deleted/"):
+                continue
             with contextlib.suppress(FileNotFoundError):
                 found[path] = bytes(self.store.get(path).bytes())
         return found

@@ -53,7 +53,8 @@ def assert_opens_whole(relay, name):
         assert frames[: len(then["frames"])] == then["frames"]
         return
     assert frames == then["frames"]
-    assert relay.http.get(f"{path}/turns").json() == then["turns"]
+    turns = [turn | {"feedback": []} for turn in then["turns"]["turns"]]
+    assert relay.http.get(f"{path}/turns").json() == then["turns"] | {"turns": turns}
     assert relay.http.get(path).json() | {"expiresAt": None} == then["document"] | {"expiresAt": None}
 
 

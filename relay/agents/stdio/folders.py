@@ -128,9 +128,12 @@ class Folders:
         draft.replace(self._record_file(record.session))
         self.next_expiry_ms = min(self.next_expiry_ms, record.expires_ms or math.inf)
 
-    def remove(self, session: str) -> None:
-        """Put the session's workspace in the trash."""
-        self.trash.put(*self.of(session).paths)
+    def remove(self, session: str, *, with_earlier: bool = False) -> None:
+        """Put the session's workspace in the trash, and `with_earlier` those that were moved aside for it."""
+        workspace = self.of(session)
+        for path in (workspace.home, workspace.folder) if with_earlier else ():
+            self.trash.put(*path.parent.glob(f"{path.name}.[0-9]*"))
+        self.trash.put(*workspace.paths)
         self._record_file(session).unlink(missing_ok=True)
 
     def _record_file(self, session: str) -> Path:

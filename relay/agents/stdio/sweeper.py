@@ -81,18 +81,18 @@ class Sweeper:
         for record, status in zip(records, statuses, strict=True):
             try:
                 if _is_over(record, status):
-                    await self._clear(record)
+                    await self._clear(record, is_deleted=_is_deleted(record, status))
                 elif status.status == "exists" and status.created_ms == record.created:
                     self._note_expiry(record, status.expires_ms)
             except OSError as error:
                 logger.warning("Cannot remove a folder: %s", error)
         await self._folders.trash.empty()
 
-    async def _clear(self, record: FolderRecord) -> None:
+    async def _clear(self, record: FolderRecord, *, is_deleted: bool) -> None:
         if self._is_unchanged(record):
             await self._processes.stop(record.session)
         if self._removes_folders and self._is_unchanged(record):
-            self._folders.remove(record.session)
+            self._folders.remove(record.session, with_earlier=is_deleted)
             logger.info("Removed a folder", extra={"facts": {"session": record.session}})
 
     def _note_expiry(self, record: FolderRecord, expires_ms: int | None) -> None:
@@ -118,4 +118,9 @@ def _is_over(record: FolderRecord, status: SessionStatus) -> bool:
     """
     if status.status == "exists" and status.created_ms == record.created:
         return False
-    return status.status == "deleted" or record.has_expired
+    return _is_deleted(record, status) or record.has_expired
+
+
+def _is_deleted(record: FolderRecord, status: SessionStatus) -> bool:
+    """An old delete says nothing of a session that was made after it."""
+    return status.status == "deleted" or (status.deleted_ms or 0) >= (record.created or math.inf)

@@ -1,19 +1,26 @@
-"""The routes for a session as a record: feedback, copies, and erasing all that lies under a prefix."""
+"""The routes for feedback and copies, and for exporting or erasing all sessions under a prefix."""
 
+import contextlib
+import logging
+from collections.abc import AsyncGenerator
 from typing import Annotated
 
 from msgspec import Meta, Raw, Struct
 from starlette.responses import Response
+from starlette.types import ASGIApp
 
-from relay.protocol import schema
+from relay.protocol import exports, schema
 from relay.protocol.errors import RelayError
 from relay.protocol.feedback import MAX_COMMENT_CHARS, Rating
 from relay.protocol.schema import Name, Turn, doc, keywords
+from relay.server.long_response import LongResponse
 from relay.server.responses import json_response
 from relay.server.routes import schemas
 from relay.server.routes.calls import Call
 from relay.server.routes.router import JSON, READ_ERRORS, WRITE_ERRORS, Returns, Router
 from relay.services.documents import session_document
+
+logger = logging.getLogger("relay.request")
 
 ERASE_SECONDS = 8.0
 """This is well under the time for which proxies and clients wait for an answer."""
@@ -113,6 +120,45 @@ class CopyBody(Struct, rename="camel", forbid_unknown_fields=True):
 async def copy(call: Call, body: CopyBody) -> Response:
     name = await call.sessions.copy(call.session, body.session_id, body.leaf, closed=body.closed)
     return json_response(session_document(name, await call.replica.store.log.state(name)), 201)
+
+
+class ExportQuery(Struct, forbid_unknown_fields=True):
+    prefix: Annotated[str, doc("Only sessions whose id starts with this.")] = ""
+
+
+@router.route(
+    "GET",
+    "/v1/export",
+    "admin",
+    id="exportSessions",
+    tag="Reading",
+    summary="Export every session under a prefix",
+    description=(
+        "Those that the credential covers, with their branches, feedback and files. It needs the `read` "
+        "scope too. An export is whole only if its last line has the type `complete`."
+    ),
+    responses={200: Returns("JSON Lines, as `relay import` reads them.", {exports.MEDIA_TYPE: str})},
+    errors=(
+        "newer_format",
+        "unavailable",
+        ("overloaded", "this replica is sending two exports already"),
+        ("archive_unavailable", "old turns or files cannot be read"),
+    ),
+)
+async def export(call: Call, query: ExportQuery) -> ASGIApp:
+    async def pieces() -> AsyncGenerator[bytes]:
+        has_begun = False
+        try:
+            async with contextlib.aclosing(call.sessions.export(query.prefix)) as source:
+                async for piece in source:
+                    has_begun = True
+                    yield piece
+        except RelayError as error:
+            if has_begun:  # The client may only see its connection cut.
+                logger.warning("An export was cut short: %s", error, extra={"facts": call.audit_facts})
+            raise
+
+    return LongResponse(call.replica.streams, pieces(), exports.MEDIA_TYPE)
 
 
 class EraseQuery(Struct):

@@ -102,6 +102,11 @@ class Archive:
                     return logger.error("Cannot read old history: %s", error)
             await asyncio.sleep(1)
 
+    async def deleted_ms(self, session: str, pool: str) -> int | None:
+        """When that pool's session was last deleted, if the bucket knows of that."""
+        last = await self._tombstones.last_delete(session)
+        return last.deleted_ms if last and last.agent == pool else None
+
     def check(self, progress: Progress, *, deep: bool) -> AsyncIterator[Mismatch]:
         """Compare Redis with the bucket. With `deep`, read every segment. Otherwise compare only sizes."""
         return self._checker.check(progress, deep=deep)

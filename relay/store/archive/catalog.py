@@ -14,10 +14,11 @@ from relay.protocol.errors import RelayError
 from relay.protocol.feedback import Feedback, as_fields
 from relay.protocol.feedback import parse as parse_feedback
 from relay.protocol.notes import TOKENS
+from relay.protocol.offsets import epoch_ms, moment_of
 from relay.protocol.reads.entries import Details
 from relay.protocol.sub_agents import SubAgents
 from relay.store.bucket import layout
-from relay.store.bucket.layout import Manifest, Segment, epoch_ms, moment_of
+from relay.store.bucket.layout import Manifest, Segment
 from relay.store.install.policy import Policy
 from relay.store.redis import scripts
 from relay.store.redis.connections import Connections

@@ -79,7 +79,7 @@ class Checker:
         # The sessions come from Redis, because a session whose objects are all gone has no folder.
         async for sessions in scan_sessions(self._connections, self._keys, "state"):
             for state in await asyncio.gather(*map(self._catalog.get, sessions)):
-                if state.first and covers(deletes, state.folder):
+                if state.first and state.created <= deletes.get(layout.hash_of(state.session), -1):
                     yield Mismatch("undeleted", state.folder, state.session, "a backup has brought it back")
                 elif state.listed:
                     owners[state.folder] = state.session
@@ -88,7 +88,10 @@ class Checker:
                 owners[layout.folder_of(job.session, job.number)] = job.session
 
         async def examine(folder: str) -> list[Mismatch]:
-            if covers(deletes, folder):
+            session = owners[folder] if layout.parse_folder(folder)[0] in deletes else None
+            if await covers(
+                deletes, folder, self._bucket, await self._catalog.get(session) if session else None
+            ):
                 is_left = await self._bucket.sizes(folder)
                 return [Mismatch("unerased", f"{folder}/", owners[folder], _UNERASED)] if is_left else []
             # Replicas keep working during the check, so a mismatch counts only if a second look finds it too.

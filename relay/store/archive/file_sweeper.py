@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from relay.protocol.errors import RelayError
+from relay.protocol.offsets import epoch_ms
 from relay.store.archive.catalog import ArchiveState, Catalog
 from relay.store.archive.tombstones import Deletes
 from relay.store.bucket import file_layout, layout
@@ -69,7 +70,7 @@ async def archived_until(bucket: Bucket, install: Install, folder: str) -> float
     folders = {layout.folder_in(path) async for path, _ in bucket.walk(f"{layout.SESSIONS}/{hashed}")}
     for each in filter(None, folders):
         manifest = await read_manifest(bucket, each)
-        if manifest and (layout.epoch_ms(manifest.created_at) if manifest.created_at else 0) == created:
+        if manifest and (epoch_ms(manifest.created_at) if manifest.created_at else 0) == created:
             await install.read()
             return manifest.expiry(install.policy).at_ms or math.inf
     return None

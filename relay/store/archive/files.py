@@ -77,6 +77,10 @@ class FileStore:
             if found and found.is_description and (file := await self._description(folder, found.file_id)):
                 yield file
 
+    async def ids(self, session: str) -> list[str]:
+        found = map(file_layout.parse_path, await self._sizes(await self._folder(session)))
+        return sorted(each.file_id for each in found if each and each.is_description)
+
     async def find(self, session: str, file_id: str) -> StoredFile | None:
         folder = await self._folder(session)
         return await self._description(folder, file_id) if files.is_id(file_id) else None

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from relay.protocol.errors import RelayError
 from relay.protocol.names import check_name
+from relay.protocol.offsets import epoch_ms
 from relay.store.archive import claims
 from relay.store.archive.catalog import ArchiveState, Catalog, Locked
 from relay.store.archive.claims import Standing
@@ -117,13 +118,16 @@ class Restorer:
 
     async def restore(self, progress: Progress, *, force: bool = False) -> AsyncIterator[RestoreOutcome]:
         async with self._taking_over(progress, force=force) as deletes:
-            for session in await self._tombstones.apply(deletes):
+            reused: dict[str, str] = {}
+            for session in await self._tombstones.apply(deletes, reused):
                 yield RestoreOutcome("deleted", layout.home_of(session))
             folders, of_files, _ = await folders_in(self._bucket, progress)
             last_of = {folder.rpartition("/")[0]: folder for folder in folders}
 
             async def one(folder: str) -> RestoreOutcome:
-                if covers(deletes, folder):  # Its erasure was cut off.
+                session = reused.get(layout.parse_folder(folder)[0])
+                living = await self._catalog.get(session) if session else None
+                if await covers(deletes, folder, self._bucket, living):  # Its erasure was cut off.
                     await self._sweeper.erase_folder(folder)
                     return RestoreOutcome("deleted", folder)
                 return await self._restore(folder, is_last=last_of[folder.rpartition("/")[0]] == folder)
@@ -157,13 +161,13 @@ class Restorer:
         session = manifest.session_id
         state = await self._catalog.get(session)
         policy = self._install.policy
-        left = (
-            0 if state.kind == "deleted" else ((manifest.expiry(policy).at_ms or math.inf) - state.now) / 1000
-        )
+        created_ms = epoch_ms(manifest.created_at) if manifest.created_at else 0
+        is_deleted = state.kind == "deleted" and created_ms <= state.deleted
+        left = 0 if is_deleted else ((manifest.expiry(policy).at_ms or math.inf) - state.now) / 1000
         if left < math.inf:
             await self._jobs.schedule({Job("expire", session, manifest.first): max(0, left) + GRACE_SECONDS})
         if left <= 0 and not state.is_of(manifest.first):
-            return RestoreOutcome("deleted" if state.kind == "deleted" else "expired", folder)
+            return RestoreOutcome("deleted" if is_deleted else "expired", folder)
         if not is_last:
             return RestoreOutcome("skipped", folder, f"a later session is called {session!r} too")
         outcome = "restored"

@@ -6,10 +6,13 @@ An object is never erased merely because Redis does not know it. Redis must have
 Redis may be an old backup, the manifest must agree too.
 """
 
+import msgspec
+
 from relay.store.archive.backlog import Backlog
 from relay.store.archive.catalog import Catalog
 from relay.store.archive.file_sweeper import FileSweeper
 from relay.store.archive.mover import Mover
+from relay.store.archive.tombstones import covers
 from relay.store.bucket import layout
 from relay.store.bucket.cache import ArchiveStats
 from relay.store.bucket.client import Bucket
@@ -45,11 +48,14 @@ class Sweeper:
             if state.kind != "deleted":
                 return None
         await self._bucket.put(layout.tombstone_of(session, state.deleted), b"")
+        if state.agent:
+            last = layout.LastDelete(state.agent, state.deleted)
+            await self._bucket.put(layout.last_delete_of(session), msgspec.json.encode(last))
         paths = await self._bucket.sizes(layout.home_of(session))
         folders = {layout.folder_in(path) for path in paths}
         for folder in filter(None, folders):
-            if (first := layout.parse_folder(folder)[1]) // 1000 <= state.deleted:
-                await self._jobs.cancel([Job("expire", session, first)])
+            if await covers({layout.hash_of(session): state.deleted}, folder, self._bucket):
+                await self._jobs.cancel([Job("expire", session, layout.parse_folder(folder)[1])])
                 await self.erase_folder(folder)
         await self.of_files.erase_deleted(paths, state.deleted)
         await self._jobs.cancel([Job("files", session)])

@@ -4,9 +4,14 @@ import asyncio
 import contextlib
 import logging
 
+import msgspec
+
 from relay.protocol.errors import RelayError, is_retryable
+from relay.protocol.offsets import epoch_ms
+from relay.store.archive.catalog import ArchiveState
 from relay.store.bucket import layout
 from relay.store.bucket.client import Bucket
+from relay.store.bucket.contents import read_manifest
 from relay.store.bucket.marker import Marker
 from relay.store.install.record import Install
 from relay.store.log.session_log import SessionLog
@@ -22,10 +27,24 @@ Deletes = dict[str, int]
 """The time, in ms, of the last delete of each id's hash."""
 
 
-def covers(deletes: Deletes, folder: str) -> bool:
-    """Whether that folder's session was made before a delete of its id."""
+async def covers(deletes: Deletes, folder: str, bucket: Bucket, living: ArchiveState | None = None) -> bool:
+    """Whether that folder's session was made before a delete of its id.
+
+    A copy or an import has offsets from before it was made. So an old first offset only counts if neither
+    the `living` session of that id nor the manifest has a later time.
+    """
     hashed, first = layout.parse_folder(folder)
-    return first // 1000 <= deletes.get(hashed, -1)
+    if first // 1000 > (deleted_ms := deletes.get(hashed, -1)):
+        return False
+    if living and living.is_of(first) and living.created > deleted_ms:
+        return False
+    try:
+        manifest = await read_manifest(bucket, folder)
+    except RelayError as error:
+        if error.code != "archive_damaged":
+            raise
+        return True
+    return not (manifest and manifest.created_at and epoch_ms(manifest.created_at) > deleted_ms)
 
 
 class Tombstones:
@@ -52,14 +71,29 @@ class Tombstones:
                 deletes[found[0]] = max(found[1], deletes.get(found[0], 0))
         return deletes
 
-    async def apply(self, deletes: Deletes) -> set[str]:
-        """Delete the sessions that a backup has brought back. Returns their ids."""
+    async def last_delete(self, session: str) -> layout.LastDelete | None:
+        """None too if the bucket cannot say, since nothing may be removed on a guess."""
+        with contextlib.suppress(RelayError, ValueError):
+            if self._bucket.url and (data := await self._bucket.get(layout.last_delete_of(session))):
+                await self._marker.require()  # Another install's bucket may have the same id.
+                return msgspec.json.decode(data, type=layout.LastDelete)
+        return None
+
+    async def apply(self, deletes: Deletes, reused: dict[str, str] | None = None) -> set[str]:
+        """Delete the sessions that a backup has brought back. Returns their ids.
+
+        `reused` gets the other ids that Redis has and that were deleted once, by their hashes.
+        """
         deleted = set[str]()
         for having in ("state", "log") if deletes else ():  # A bare session has only a log.
             async for sessions in scan_sessions(self._connections, self._keys, having):
                 for session in sessions:
-                    if (at := deletes.get(layout.hash_of(session))) and await self._delete_again(session, at):
+                    if (at := deletes.get(hashed := layout.hash_of(session))) is None:
+                        continue
+                    if await self._delete_again(session, at):
                         deleted.add(session)
+                    elif reused is not None:
+                        reused[hashed] = session
         return deleted
 
     async def apply_after_each_restore(self) -> None:

@@ -36,7 +36,7 @@ async def folders_in(bucket: Bucket, progress: Progress) -> tuple[list[str], lis
             progress("Listing the bucket", len(folders), None)
         elif found := file_layout.parse_path(path):
             of_files.add(found.folder)
-        elif path not in (layout.MARKER, layout.OWNER, layout.PROBE) and not layout.parse_tombstone(path):
+        elif path not in (layout.MARKER, layout.OWNER, layout.PROBE) and not layout.is_of_a_delete(path):
             others.append(path)
     return sorted(folders), sorted(of_files), others
 

@@ -4,7 +4,7 @@ import hashlib
 import re
 import secrets
 from collections.abc import Iterable
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from typing import Any
 
 import msgspec
@@ -12,7 +12,7 @@ import msgspec
 from relay.protocol.conversation.tree import Fork
 from relay.protocol.errors import RelayError
 from relay.protocol.feedback import Feedback
-from relay.protocol.offsets import LAST_MS
+from relay.protocol.offsets import epoch_ms
 from relay.store.install.policy import Expiry, Policy
 
 MARKER = "install.json"
@@ -21,9 +21,9 @@ OWNER = "owner.json"
 PROBE = "probe"
 TOMBSTONES = "deleted"
 SESSIONS = "v1"
-_EPOCH, _MS = datetime.fromtimestamp(0, UTC), timedelta(milliseconds=1)
 _FOLDER = re.compile(SESSIONS + r"/[0-9a-f]{32}/[0-9]+(?=/)")
 _TOMBSTONE = re.compile(TOMBSTONES + r"/([0-9a-f]{32})-([0-9]{1,15})")
+_LAST_DELETE = re.compile(TOMBSTONES + r"/[0-9a-f]{32}\.json")
 _SEGMENT = re.compile(r"([0-9]{6,15})-[0-9a-f]{8}\.(?:jsonl\.gz|folded)(#[0-9]+)?")
 
 
@@ -85,12 +85,11 @@ class Manifest(msgspec.Struct, rename="camel"):
         return self.segments[-1].last if self.segments else 0
 
 
-def epoch_ms(moment: datetime) -> int:
-    return (moment - _EPOCH) // _MS
+class LastDelete(msgspec.Struct, rename="camel"):
+    """Tells a pool's workers that a session of theirs was deleted, after Redis has forgotten that."""
 
-
-def moment_of(ms: int) -> datetime:
-    return _EPOCH + min(ms, LAST_MS) * _MS
+    agent: str
+    deleted_ms: int
 
 
 def hash_of(session: str) -> str:
@@ -105,6 +104,15 @@ def home_of(session: str) -> str:
 def tombstone_of(session: str, deleted_ms: int) -> str:
     """The path of an empty object. The name has all the facts, so that one listing gives every delete."""
     return f"{TOMBSTONES}/{hash_of(session)}-{deleted_ms}"
+
+
+def last_delete_of(session: str) -> str:
+    """The path of a `LastDelete`. Finding one tombstone by its name would take a listing of them all."""
+    return f"{TOMBSTONES}/{hash_of(session)}.json"
+
+
+def is_of_a_delete(path: str) -> bool:
+    return bool(_TOMBSTONE.fullmatch(path) or _LAST_DELETE.fullmatch(path))
 
 
 def parse_tombstone(path: str) -> tuple[str, int] | None:

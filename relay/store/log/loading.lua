@@ -52,7 +52,7 @@ end
 local function finish(state, context, result)
   state:set('tail', state:get('loaded'))
   for _, name in ipairs({'loader', 'loader_until', 'loaded'}) do state:set(name, nil) end
-  state:set('updated', state:get('updated') or now_ms)
+  state:set('updated', math.min(state:number('updated') or now_ms, now_ms))
   state:set('retention', context.retention_ms)
   state:set('policy', context.policy)
   result.created, result.pool, result.offset = true, state:get('agent'), state:number('tail')
@@ -66,7 +66,7 @@ end
 
 -- Returns a refusal's code, or else nil, the commands, the result and the record for the outbox's `field`.
 return function(log, state, request, context, frames, field)
-  local commands, result, record = {}, {}, nil
+  local commands, result, record = {}, {offset = 0}, nil
   if request.finishes and not field then return 'unguarded' end
   if request.step == 'begin' then
     local refusal = begin(log, state, request, commands)

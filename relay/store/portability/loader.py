@@ -90,7 +90,11 @@ class SessionLoad:
         self._fields: dict[str, str] = {}
         self._sub_agents = SubAgents()
         self._renewing: asyncio.Task[None] | None = None
-        self._is_open = self._has_files = False
+        self._is_open = self._has_files = self._has_entries = False
+
+    @property
+    def has_entries(self) -> bool:
+        return self._has_entries
 
     def start_after(self, offset: int) -> None:
         """Before the first entry: the log has been trimmed through this offset."""
@@ -103,6 +107,7 @@ class SessionLoad:
             await self._write()
         if not (self._after or self._page):
             self._fields["first"] = str(offset)
+        self._has_entries = True
         if turn:
             self._fields["turn"] = str(abs(turn))
         if frame.mark == turns.END:
@@ -124,6 +129,9 @@ class SessionLoad:
 
     async def finish(self, fields: Mapping[str, object], actions: Sequence[Action]) -> None:
         """Give the session these fields of its state, and let readers see it. No turn may be open."""
+        if self._after and not self._has_entries:  # A log needs an entry to say where its gap ends.
+            through, self._after, self._fields = self._after, 0, {}
+            await self.add(through, 0, MarkedFrame(b"", turns.HOLE))
         sub_agents = {"sub_agents": self._sub_agents.known, "sub_agents_version": self._sub_agents.version}
         left = {name: str(value) for name, value in {**fields, **self._fields, **sub_agents}.items() if value}
         while len(left) > _PAGE_FIELDS:

@@ -4,6 +4,7 @@ The list of sessions would be quicker, but it lags behind the writes and lacks b
 every key that is there from its start to its end, as long as the same servers have the same slots.
 """
 
+import asyncio
 import hashlib
 import re
 import secrets
@@ -23,6 +24,7 @@ from relay.store.redis.link import parse_info
 from relay.store.redis.topology import SLOTS
 
 _KEYS_AT_ONCE = 1000
+_EXPORTS_AT_ONCE = 2  # Each holds a few pages of several sessions.
 
 
 class FoundKey(NamedTuple):
@@ -43,6 +45,7 @@ class Shards(NamedTuple):
 class Prefixes:
     def __init__(self, connections: Connections, keys: Keys, lifecycle: LifecycleStream) -> None:
         self._connections, self._lifecycle = connections, lifecycle
+        self.export_slots = asyncio.Semaphore(_EXPORTS_AT_ONCE)
         self._head = keys.of("*", "").partition(b"*")[0]
 
     async def shards(self) -> Shards:

@@ -176,6 +176,9 @@ class _Server:
     def _start(self) -> None:
         if not (program := shutil.which("redis-server") or shutil.which("valkey-server")):
             raise RelayError("unavailable", _NOT_INSTALLED)
+        # A Redis that was killed during a rewrite has left its draft, with the text of sessions in it.
+        for draft in self._folder.glob("temp-*.aof"):
+            draft.unlink(missing_ok=True)
         options = {
             "port": "0",
             "unixsocket": self._socket.name,

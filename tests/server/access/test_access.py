@@ -81,6 +81,8 @@ RECORD = {
     ("DELETE", ONE + "/turns/{turn}/feedback"): "prompt",
     ("POST", f"{ONE}/copy"): "read prompt",
     ("DELETE", "/v1/sessions"): "admin",
+    ("GET", "/v1/export"): "read admin",
+    ("HEAD", "/v1/export"): "read admin",
 }
 POOLS = {(method, path) for method in ("GET", "HEAD") for path in ("/v1/agents", "/v1/agents/{agent}")}
 PUBLIC = {
@@ -216,7 +218,7 @@ def test_only_the_right_token_gets_to_the_record(guarded, route, session):
 
     unsigned = {}, bearer(ttl=-1), bearer(key=OTHER_SECRET)
     assert [status(each) for each in unsigned] == [401] * 3
-    assert route[0] in ("GET", "HEAD") or status({"Cookie": f"relay_token={token()}"}) == 401
+    assert status({"Cookie": f"relay_token={token()}"}) == 401
     wrong = [bearer(ALL_SCOPES.replace(scope, "")) for scope in scopes.split()]
     wrong += [bearer(sessions=[session[:-1]]), bearer(sessions=["other-*"]), bearer(sessions=[])]
     assert {status(each) for each in wrong} == {403}
@@ -224,7 +226,7 @@ def test_only_the_right_token_gets_to_the_record(guarded, route, session):
     assert status(bearer(scopes, [f"{session}*"])) in (200, 201, 204)
 
 
-def test_no_copy_and_no_erasure_crosses_a_tokens_sessions(guarded, session):
+def test_no_copy_export_or_erasure_crosses_a_tokens_sessions(guarded, session):
     mine, theirs, ann = f"{session}:ann:1", f"{session}:bob:1", bearer(sessions=[f"{session}:ann:*"])
     for name in (mine, theirs):
         append(guarded, name, prompt("private"), ending(), headers=bearer())
@@ -240,6 +242,8 @@ def test_no_copy_and_no_erasure_crosses_a_tokens_sessions(guarded, session):
     guarded.http.post("/v1/sessions", json=dear, headers=ann).raise_for_status()
     assert copy(dear["sessionId"], bearer(agents=["cheap"])).status_code == 403
 
+    exported = guarded.http.get("/v1/export", headers=ann).text
+    assert mine in exported and theirs not in exported
     erased = guarded.http.delete("/v1/sessions", params={"prefix": session}, headers=ann).json()
     assert (erased["deleted"], state(guarded, mine)[0], state(guarded, theirs)[0]) == (3, 410, 200)
 

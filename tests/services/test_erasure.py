@@ -1,21 +1,33 @@
 """Erasing every session under a prefix."""
 
+import asyncio
 import json
+from types import SimpleNamespace
 
+import pytest
 import redis as redis_py
 
+from relay.agents.stdio.folders import FolderRecord, Folders
+from relay.agents.stdio.sweeper import Sweeper
+from relay.protocol.work import SessionStatus, WorkerIdentity
+from relay.services.work import WorkService
+from relay.settings import Settings
 from relay.store.redis.address import embedded_password
 from tests.harness.archiving import Site
+from tests.harness.buckets import Folder
 from tests.harness.credentials import bearer
 from tests.harness.files import link, upload
+from tests.harness.processes import run_relay
 from tests.harness.record import add_turn, in_folder, in_redis, publish, rate
 from tests.harness.streams import append, ask, chunk, ending, prompt
 from tests.harness.talking import Chat, new_pool, start_coder
 from tests.harness.waiting import wait_until
 
 WORDS = "Zanzibar quokka"
+NO_PROCESSES = SimpleNamespace(stop=lambda session: asyncio.sleep(0))
 
 
+@pytest.mark.slow
 async def test_nothing_that_a_person_said_is_left(stack):
     data = stack.folder()
     relay = stack.relay(None, data_dir=data, archive_after=0.3)
@@ -71,9 +83,9 @@ def test_an_erasure_takes_one_prefix_and_nothing_that_it_would_pass_over(site, s
         )
 
 
-async def test_an_erasure_goes_on_by_its_cursor_and_is_complete_only_when_the_bucket_is_clear(stack, site):
+async def test_an_erasure_goes_on_by_its_cursor_and_is_complete_only_when_the_bucket_is_clear(stack):
     redis = stack.redis()
-    site = Site(redis, type(site.place)(stack))
+    site = Site(redis, Folder(stack))
     redis.client.mset({f"other:{number}": "" for number in range(3000)})
     async with site.store as store:
         for number in range(30):
@@ -92,3 +104,36 @@ async def test_an_erasure_goes_on_by_its_cursor_and_is_complete_only_when_the_bu
             None,
         )
         assert not site.place.segments()
+
+
+async def test_a_worker_that_was_off_for_over_a_week_removes_a_deleted_sessions_folders(stack):
+    site, folders = (
+        Site(stack.redis(), Folder(stack)),
+        Folders("pool", Settings(work_dir=str(stack.folder()))),
+    )
+    async with site.store as store:
+        await store.set_up()
+        for name in ("deleted", "lost", "made again and lost"):
+            await store.log.create(name := name.replace(" ", "-"), "pool")
+            created = (await store.log.state(name)).details.created + 60_000 * ("again" in name)
+            folders.of(name).make()
+            folders.write(FolderRecord(name, "pool", created, True, None))
+            if name != "lost":
+                await store.log.delete(name)
+        (folders.root / f"{folders.of('deleted').folder.name}.123").mkdir()
+        await site.work()
+        site.redis.client.delete(*site.redis.client.keys("relay:{[dlm]*"))  # The tombstones have expired.
+
+        ours, others = (
+            WorkService(store, None, WorkerIdentity(pool, "digest", "w")) for pool in ("pool", "b")
+        )
+        assert await others.look_up(["deleted"]) == [SessionStatus("deleted", "unknown")]
+        await Sweeper(folders, NO_PROCESSES, {}, removes_folders=True)._check(ours, folders.records())
+    assert sorted(path.name[:4] for path in folders.root.glob("[a-z]*")) == ["lost", "made"]
+
+
+def test_beside_a_session_the_prefix_is_still_that_of_the_keys(redis, session):
+    for keys in ("relay", session):
+        redis.client.xadd(f"{keys}:{{{session}}}:log", {"frame": "{}"})
+    assert run_relay("delete", session, "--prefix", session, "--redis", redis.url).returncode == 0
+    assert [redis.client.exists(f"{keys}:{{{session}}}:log") for keys in ("relay", session)] == [1, 0]

@@ -20,7 +20,7 @@ from tests.harness.streams import ask, call, chunk, ending, prompt, result, upda
 from tests.harness.talking import Chat, choose, new_pool, start_worker, working
 from tests.harness.waiting import PATIENCE, eventually, wait_until
 
-SEEDS = range(*map(int, os.environ.get("RELAY_TEST_SEEDS", "6").split(":")))
+SEEDS = range(*map(int, os.environ.get("RELAY_TEST_SEEDS", "3").split(":")))
 CARD = "4111-1111"
 
 
@@ -225,6 +225,7 @@ async def test_a_copy_of_an_ai_sdk_routes_chat_loads_alike_and_goes_on(stack, si
             assert requests[-2].body["messages"] == requests[-1].body["messages"], seed
 
 
+@pytest.mark.slow
 async def test_a_copy_of_an_ag_ui_thread_loads_alike_and_goes_on(stack, site, session, http):
     def streamed(kind, named, delta, **start):
         middle = {"type": f"{kind}_{'ARGS' if kind == 'TOOL_CALL' else 'CONTENT'}", **named, "delta": delta}

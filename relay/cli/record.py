@@ -1,0 +1,141 @@
+"""relay delete, relay copy and relay feedback"""
+
+import asyncio
+import dataclasses
+import sys
+import time
+
+import click
+
+from relay.cli.options import with_settings
+from relay.cli.progress import progress_on_stderr, sessions_in_words
+from relay.cli.sources import connect_to_act
+from relay.cli.terminal import printable
+from relay.client.http import Api, session_path
+from relay.protocol import jsontext
+from relay.protocol.feedback import Rating
+from relay.protocol.names import check_name
+from relay.protocol.offsets import MAX_OFFSET
+from relay.services.sessions import SessionService
+from relay.settings import Settings
+from relay.store import ErasureStep
+
+_STEP_SECONDS, _STALL_SECONDS = 1.0, 90.0
+_RATINGS: dict[str, Rating | None] = {"up": 1, "down": -1, "none": None}
+_TURN = click.IntRange(1, MAX_OFFSET)
+
+
+@click.command()
+@click.argument("session", required=False)
+@click.option(
+    "--prefix",
+    "starting_with",
+    metavar="PREFIX",
+    help="Erase every session whose id starts with this. Beside a SESSION, it stands for --key-prefix.",
+)
+@click.option("--yes", is_flag=True, help="On a terminal, do not ask before a prefix is erased.")
+@click.option("--key-prefix", metavar="TEXT", help="First part of every Redis key.  [RELAY_PREFIX]")
+@with_settings("redis", "client", "retention", without=["prefix"])
+def delete(
+    settings: Settings, session: str | None, starting_with: str | None, yes: bool, key_prefix: str | None
+) -> None:
+    """Erase a session, or all under a --prefix. A deleted id is refused for 7 days.
+
+    With --prefix it exits with 0 only once Redis and the archive have nothing left of those sessions.
+    """
+    if session is not None:
+        key_prefix, starting_with = key_prefix or starting_with, None
+    elif starting_with is None:
+        raise click.UsageError("give a SESSION or --prefix")
+    settings = dataclasses.replace(settings, prefix=key_prefix or settings.prefix)
+    if starting_with is None:
+        asyncio.run(_delete(settings, name := check_name(session)))
+        return click.echo(printable(f"Deleted {name}."), err=True)
+    prefix = check_name(starting_with.removesuffix("*"), "a prefix")  # A token's pattern has that star.
+    if sys.stdin.isatty() and not yes:
+        question = f"Erase every session whose id starts with {prefix!r}? This cannot be undone"
+        click.confirm(printable(question), abort=True, err=True)
+    deleted = sessions_in_words(asyncio.run(_erase(settings, prefix)))
+    return click.echo(printable(f"Deleted {deleted}. None that starts with {prefix!r} is left."), err=True)
+
+
+async def _delete(settings: Settings, session: str) -> None:
+    async with connect_to_act(settings, "relay delete") as source:
+        await (
+            source.call("DELETE", session_path(session))
+            if isinstance(source, Api)
+            else source.delete(session)
+        )
+
+
+async def _erase(settings: Settings, prefix: str) -> int:
+    deleted, last, changed_at = 0, ErasureStep(0, 0, ""), time.monotonic()
+    async with connect_to_act(settings, "relay delete", shows_audit=False) as source:
+        with progress_on_stderr() as progress:
+            while last.next is not None:
+                step = await _erase_some(source, prefix, last.next)
+                deleted += step.deleted
+                if step.deleted or step.archived != last.archived or not step.archived:
+                    changed_at = time.monotonic()
+                elif time.monotonic() > changed_at + _STALL_SECONDS:
+                    raise ValueError(
+                        f"the archive still has objects of {sessions_in_words(step.archived)}. A replica "
+                        "erases those, once one runs and can change the bucket. Run this again to see it done"
+                    )
+                if (last := step).archived:
+                    total = max(deleted, step.archived)
+                    progress("Erasing from the archive", total - step.archived, total)
+                else:
+                    progress("Deleting", deleted, None)
+    return deleted
+
+
+async def _erase_some(source: SessionService | Api, prefix: str, cursor: str) -> ErasureStep:
+    if not isinstance(source, Api):
+        return await source.erase(prefix, cursor, _STEP_SECONDS)
+    answer = jsontext.loads(
+        await source.call("DELETE", "v1/sessions", params={"prefix": prefix, "cursor": cursor})
+    )
+    return ErasureStep(answer["deleted"], answer["archived"], answer["next"])
+
+
+@click.command()
+@click.argument("session")
+@click.argument("new_id", required=False)
+@click.option("--leaf", type=_TURN, metavar="TURN", help="The copy's last turn. By default, the latest.")
+@click.option("--closed", is_flag=True, help="Make a share, which takes no prompts, and not a fork.")
+@with_settings("redis", "client", "archive")
+def copy(settings: Settings, session: str, new_id: str | None, leaf: int | None, closed: bool) -> None:
+    """Copy one path of a session, as it is shown now, and print the copy's id."""
+
+    async def run() -> str:
+        async with connect_to_act(settings, "relay copy") as source:
+            if not isinstance(source, Api):
+                return await source.copy(check_name(session), new_id, leaf, closed=closed)
+            body = {"sessionId": new_id, "leaf": leaf, "closed": closed}
+            answer = await source.call("POST", session_path(session, "/copy"), json=body)
+            return str(jsontext.loads(answer)["sessionId"])
+
+    click.echo(printable(asyncio.run(run())))
+
+
+@click.command()
+@click.argument("session")
+@click.argument("turn", type=_TURN)
+@click.argument("rating", type=click.Choice(list(_RATINGS)))
+@click.option("--comment", help="A few words to go with the rating.")
+@with_settings("redis", "client", "archive")
+def feedback(settings: Settings, session: str, turn: int, rating: str, comment: str | None) -> None:
+    """Rate a turn as the token's subject, or with `none` take that back."""
+    value, path = _RATINGS[rating], session_path(session, f"/turns/{turn}/feedback")
+
+    async def run() -> None:
+        async with connect_to_act(settings, "relay feedback") as source:
+            if not isinstance(source, Api):
+                await source.rate(session, turn, value, comment)
+            elif value:
+                await source.call("PUT", path, json={"rating": value, "comment": comment})
+            else:
+                await source.call("DELETE", path)
+
+    asyncio.run(run())
