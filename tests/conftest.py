@@ -1,14 +1,17 @@
+import contextlib
 import gc
 import json
 import os
 import subprocess
+import sys
 import uuid
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.harness.buckets import Minio
-from tests.harness.processes import Stack
+from tests.harness.forking import ForkServer
+from tests.harness.processes import Process, Stack, clean_env
 from tests.harness.tools import ROOT, need
 
 settings.register_profile(
@@ -29,6 +32,15 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fork_server():
+    if sys.platform != "linux":  # Elsewhere, system libraries may not survive a fork.
+        yield
+        return
+    with contextlib.closing(ForkServer(clean_env())) as Process.fork_server:
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -86,20 +86,24 @@ def is_gone(pid):
 class Process:
     """A child with its output in a file. It can be stopped and started again."""
 
+    fork_server = None
+    """pytest sets one. Benchmarks and chaos runs start every process in the usual way."""
+
     def __init__(self, command, folder, env=None, cwd=None):
         self.command, self.folder, self.env, self.cwd = [str(word) for word in command], folder, env, cwd
         self.popen = None
 
     def start(self):
+        env, cwd = clean_env(**self.env or {}), self.cwd or self.folder
         with (self.folder / "output").open("ab") as output:
-            self.popen = subprocess.Popen(
-                self.command,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                env=clean_env(**self.env or {}),
-                cwd=self.cwd or self.folder,
-            )
+            if self.fork_server and self.fork_server.can_start(self.command, env):
+                self.popen = self.fork_server.start(
+                    self.command, {k: str(v) for k, v in env.items()}, cwd, output
+                )
+            else:
+                self.popen = subprocess.Popen(
+                    self.command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=env, cwd=cwd
+                )
         return self
 
     @property
