@@ -191,7 +191,7 @@ async def _lines_of(file: BinaryIO) -> AsyncGenerator[bytes]:
 
 
 def _as_text(file: BinaryIO) -> IO[str]:
-    data: io.BufferedReader[Any] = io.BufferedReader(file)  # type: ignore[type-var]
+    data: io.BufferedReader[Any] = io.BufferedReader(file)
     if data.peek(2).startswith(_GZIP):
         data = io.BufferedReader(gzip.GzipFile(fileobj=data))
     return io.TextIOWrapper(data, json.detect_encoding(data.peek(4)[:4]), "surrogateescape")

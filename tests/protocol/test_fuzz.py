@@ -245,6 +245,8 @@ def test_schemathesis_finds_no_server_error_and_no_answer_that_is_not_described(
     target.http.put("/v1/work/described/offer", json={}, headers=worker).raise_for_status()
     if "/work/" in path:
         headers, held = worker, hosted_turn(target, session + "-hosted", worker)
+    if takes_a_prefix := (method, path) in (("DELETE", "/v1/sessions"), ("GET", "/v1/export")):
+        headers = bearer(sessions=[session])  # A random prefix must not erase what other tests use.
 
     @settings(max_examples=15 if (held and method == "GET") or "/files" in path else 40)
     @given(operation.as_strategy() | operation.as_strategy(generation_mode=GenerationMode.NEGATIVE))
@@ -261,6 +263,8 @@ def test_schemathesis_finds_no_server_error_and_no_answer_that_is_not_described(
             and len(statuses) % 10
         ):
             case.path_parameters |= {"agent": "described"}  # Each unknown pool is waited for.
+        if takes_a_prefix and len(statuses) % 4 == 1:
+            case.query = (case.query if isinstance(case.query, dict) else {}) | {"prefix": session}
         if held and len(statuses) % 3:
             case.path_parameters = {name: held[name] for name in held if f"{{{name}}}" in path}
         if path.endswith("poll"):

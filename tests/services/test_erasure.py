@@ -1,6 +1,7 @@
 """Erasing every session under a prefix."""
 
 import asyncio
+import contextlib
 import json
 from types import SimpleNamespace
 
@@ -87,10 +88,11 @@ async def test_an_erasure_goes_on_by_its_cursor_and_is_complete_only_when_the_bu
     redis = stack.redis()
     site = Site(redis, Folder(stack))
     redis.client.mset({f"other:{number}": "" for number in range(3000)})
-    async with site.store as store:
+    async with site.store as store, contextlib.AsyncExitStack() as uploads:
         for number in range(30):
             await site.append(f"ann:{number}", prompt(WORDS), ending())
         await site.move("ann:0")
+        moving = await uploads.enter_async_context(store.archive.catalog.lock("ann:1"))
         steps = [await store.eraser.erase("ann:", ["ann:*"], "", 0, store.log.delete)]
         assert 0 < steps[0].deleted < 30
         while not steps[-1].archived:
@@ -98,6 +100,10 @@ async def test_an_erasure_goes_on_by_its_cursor_and_is_complete_only_when_the_bu
         assert (sum(step.deleted for step in steps), steps[-1].archived) == (30, 30)
         assert steps[-1].next and site.place.segments()
         await site.work()
+        assert redis.client.ttl("relay:{ann:1}:state") == -1 < redis.client.ttl("relay:{ann:2}:state")
+        await store.archive.bucket.put(f"{moving.folder}/000001-0123abcd.jsonl.gz", b"A late upload")
+        await uploads.aclose()
+        await site.work("erase")
         assert await store.eraser.erase("ann:", ["ann:*"], steps[-1].next, 30, store.log.delete) == (
             0,
             0,

@@ -66,7 +66,7 @@ async def test_a_vote_on_an_archived_turn_reaches_the_manifest_and_leaves_no_tra
     assert await chat.state() == before
     await chat.request("DELETE", f"/turns/{turn}/feedback")
     wait_until(lambda: manifest_of(site.place, chat.session)["feedback"] == [])
-    assert set(site.redis.client.hkeys(state)) - fields <= {b"revised", b"mover"}
+    wait_until(lambda: set(site.redis.client.hkeys(state)) - fields == {b"revised"})
 
 
 async def test_bad_feedback_is_refused_by_name(site, chat):

@@ -113,7 +113,9 @@ elseif kind() == 'scripted' then
 elseif kind() == 'deleted' then
   -- A lock writes something, so that a WAIT after it covers the delete.
   if request.op == 'lock' then state:set('deleted', state:get('deleted')) end
+  if request.op == 'unlock' and is_locked() then state:set('mover', nil) end
   if request.op == 'release' then
+    state:set('mover', nil)
     commands[1] = {'PEXPIREAT', state.key, common.digits(state:number('deleted') + LIMIT.TOMBSTONE_MS)}
   end
 end
@@ -123,7 +125,10 @@ state:add_writes(writes)
 for _, command in ipairs(commands) do writes[#writes + 1] = command end
 
 local found = {kind = kind(), done = done, now = common.now_ms, deleted = state:number('deleted')}
-if found.kind == 'deleted' then found.agent = state:get('agent') end
+if found.kind == 'deleted' then
+  found.agent = state:get('agent')
+  found.is_being_moved = (tonumber(string.match(state:get('mover') or '', ' (%d+)')) or 0) > common.now_ms
+end
 found.is_older = (state:number('format') or FORMAT) < FORMAT
 if found.kind == 'scripted' then
   for _, name in ipairs({'first', 'tail', 'updated', 'retention', 'policy', 'revised', 'ending', 'created', 'origin'}) do

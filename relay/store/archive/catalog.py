@@ -49,6 +49,8 @@ class ArchiveState(Details, kw_only=True):
     revised: int = 0
     deleted: int = 0
     """The time at which the session was deleted."""
+    is_being_moved: bool = False
+    """Whether a replica that had locked the session before its delete may still upload something."""
     is_older: bool = False
     """Whether it has yet to be migrated to this storage format."""
     agent: str | None = None

@@ -20,6 +20,8 @@ from relay.store.bucket.contents import named_segments, read_manifest
 from relay.store.install.record import Install
 from relay.store.jobs import GRACE_SECONDS, Job, JobTopic
 
+_MOVER_SECONDS = 1.0
+
 
 class Sweeper:
     def __init__(
@@ -59,6 +61,8 @@ class Sweeper:
                 await self.erase_folder(folder)
         await self.of_files.erase_deleted(paths, state.deleted)
         await self._jobs.cancel([Job("files", session)])
+        if state.is_being_moved:  # The tombstone's expiry says that the bucket has nothing more.
+            return _MOVER_SECONDS
         await self._catalog.release_tombstone(session)
         return None
 

@@ -46,7 +46,7 @@ local function delete(state)
     or math.max(now_ms, state:number('created') or 0, math.ceil((state:number('tail') or 0) / 1000))
   local commands = {{'HSET', state_key, 'format', FORMAT, 'deleted', digits(deleted_ms), field, record}}
   for _, name in ipairs(redis.call('HKEYS', state_key)) do
-    local is_kept = name == 'format' or name == 'agent' or string.sub(name, 1, 2) == 'e:'
+    local is_kept = name == 'format' or name == 'agent' or name == 'mover' or string.sub(name, 1, 2) == 'e:'
     if not (is_kept or string.sub(name, 1, 2) == 'f:') then commands[#commands + 1] = {'HDEL', state_key, name} end
   end
   require('log.folded').drop_before(state, math.huge, commands)
