@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import IO, Any, BinaryIO
 
 import click
-import httpx2
 
 from relay.agents.publishing.targets import uses_redis
 from relay.cli.options import with_settings
@@ -99,7 +98,11 @@ def _private_file(path: Path | None) -> Iterator[BinaryIO]:
 async def _export(settings: Settings, prefix: str, file: BinaryIO) -> exports.End:
     total, done, recent = None, 0, b""
     async with connect_to_act(settings, "relay export") as source:
-        pieces = _download(source, prefix) if isinstance(source, Api) else source.export(prefix)
+        pieces = (
+            source.download("v1/export", {"prefix": prefix})
+            if isinstance(source, Api)
+            else source.export(prefix)
+        )
         with progress_on_stderr() as progress:
             async with contextlib.aclosing(pieces):
                 async for piece in pieces:
@@ -119,25 +122,6 @@ def _parsed(text: bytes) -> exports.Line | None:
     with contextlib.suppress(ValueError):
         return exports.decode(text)
     return None
-
-
-async def _download(api: Api, prefix: str) -> AsyncGenerator[bytes]:
-    try:
-        request = api.client.stream(
-            "GET", "v1/export", params={"prefix": prefix}, headers=await api.credentials()
-        )
-        async with request as response:
-            if not response.is_success:
-                await response.aread()
-                raise api.refusal(response)
-            async for piece in response.aiter_bytes():
-                yield piece
-    except httpx2.RemoteProtocolError:
-        raise ValueError(
-            "the export was cut short; the relay's log may have the cause. Run it again"
-        ) from None
-    except httpx2.RequestError as error:
-        raise api.unreachable(error) from None
 
 
 @click.command("import")

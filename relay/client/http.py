@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
@@ -86,6 +86,23 @@ class Api:
             return response.status_code, response.content
 
         return await self._authorized(send)
+
+    async def download(self, path: str, query: dict[str, str]) -> AsyncGenerator[bytes]:
+        """A body of any size, as it comes. Raises `unavailable` if it is cut short."""
+        try:
+            request = self.client.stream("GET", path, params=query, headers=await self.credentials())
+            async with request as response:
+                if not response.is_success:
+                    self.forget_token()
+                    await response.aread()
+                    raise self.refusal(response)
+                async for piece in response.aiter_bytes():
+                    yield piece
+        except httpx2.RemoteProtocolError:
+            detail = "the download was cut short; the relay's log may have the cause. Run it again"
+            raise RelayError("unavailable", detail) from None
+        except httpx2.RequestError as error:
+            raise self.unreachable(error) from None
 
     def prepare_to_call_often(self) -> None:
         from relay.client.lean_http import LeanClient  # It is slow to import, and only writers need it.

@@ -35,6 +35,8 @@ export class Relay {
   deleteSession(sessionId: string, options?: Abortable): Promise<void>;
   /** Erases every session under the prefix, and gives their number once nothing is left. This needs `admin`. */
   deleteSessions(prefix: string, options?: Abortable): Promise<number>;
+  /** The sessions under the prefix, as JSON Lines. It needs `admin` and `read`. A cut stream fails. */
+  exportSessions(prefix: string, options?: Abortable): Promise<ReadableStream<Uint8Array>>;
   /** A new session with only the path to `leaf`: a fork, or if it is `closed` a share. */
   copySession(
     sessionId: string,

@@ -835,6 +835,9 @@ var Relay = class {
     }
     return deleted;
   }
+  async exportSessions(prefix, { signal } = {}) {
+    return (await this.#http.send("v1/export", { query: { prefix }, signal })).body;
+  }
   async copySession(sessionId, { newId, leaf, closed, signal } = {}) {
     const [body, attempts] = [{ sessionId: newId, leaf, closed }, newId ? ATTEMPTS : 1];
     return this.#call(sessionPath(sessionId, "/copy"), { body, attempts, signal });

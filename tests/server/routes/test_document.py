@@ -132,7 +132,7 @@ async def test_the_python_client_holds_a_conversation(relay, session):
         assert [each["title"] for each in (await client.list(prefix=session))["sessions"]] == ["Hi"]
 
 
-async def test_the_client_rates_copies_and_erases(relay, session):
+async def test_the_client_rates_copies_exports_and_erases(relay, session):
     turn = append(relay, session, prompt("Hi"))["turn"]
     append(relay, session, chunk("Hello"), ending())
     async with Client(relay.url) as client:
@@ -149,6 +149,8 @@ async def test_the_client_rates_copies_and_erases(relay, session):
         assert await feedback() == []
         share = await client.copy(session, f"{session}:share", leaf=turn, closed=True)
         assert (share["closed"], (await client.copy(session))["title"]) == (True, "Hi")
+        exported = b"".join([piece async for piece in client.export(session)])
+        assert (exported.count(b"Hello"), b'"complete"' in exported.splitlines()[-1]) == (2, True)
         await client.delete(share["sessionId"])
         assert await client.delete_prefix(session) == 1
         assert (await client.list(prefix=session))["sessions"] == []

@@ -72,6 +72,10 @@ class Relay {
     return deleted;
   }
 
+  async exportSessions(prefix, { signal } = {}) {
+    return (await this.#http.send("v1/export", { query: { prefix }, signal })).body;
+  }
+
   async copySession(sessionId, { newId, leaf, closed, signal } = {}) {
     // Repeated without an id, it could make a second copy that nobody knows of.
     const [body, attempts] = [{ sessionId: newId, leaf, closed }, newId ? ATTEMPTS : 1];

@@ -260,7 +260,7 @@ test("a search goes through every page", async () => {
   assert.equal(found[0].match.snippet, "A needle");
 });
 
-test("a turn is rated, its chat is shared, and both are erased", async () => {
+test("a turn is rated, its chat is shared, and both are exported and erased", async () => {
   const session = await sessionWith(prompt("Hi"), chunk("a"), ending());
   const feedback = async () => (await direct.turns(session)).turns[0].feedback.map((each) => [each.rating, each.comment]);
   const [{ turn }] = (await direct.turns(session)).turns;
@@ -271,6 +271,8 @@ test("a turn is rated, its chat is shared, and both are erased", async () => {
   await assert.rejects(direct.removeFeedback(session, ".."), { code: "bad_request" });
   const share = await direct.copySession(session, { newId: `${session}:share`, closed: true });
   assert.deepEqual([share.sessionId, share.closed], [`${session}:share`, true]);
+  const exported = await new Response(await direct.exportSessions(session)).text();
+  assert.equal(JSON.parse(exported.trim().split("\n").at(-1)).type, "complete");
   assert.equal(await direct.deleteSessions(session), 2);
   await assert.rejects(direct.getSession(share.sessionId), { code: "deleted" });
 });
