@@ -99,7 +99,7 @@ async def _export(settings: Settings, prefix: str, file: BinaryIO) -> exports.En
     total, done, recent = None, 0, b""
     async with connect_to_act(settings, "relay export") as source:
         pieces = (
-            source.download("v1/export", {"prefix": prefix})
+            source.stream_bytes("v1/export", {"prefix": prefix})
             if isinstance(source, Api)
             else source.export(prefix)
         )

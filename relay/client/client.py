@@ -153,7 +153,7 @@ class Client:
 
     def export(self, prefix: str) -> AsyncIterator[bytes]:
         """The bytes of an export of the sessions under the prefix, as they come. A cut one raises."""
-        return self._api.download("v1/export", {"prefix": prefix})
+        return self._api.stream_bytes("v1/export", {"prefix": prefix})
 
     async def agents(self) -> Agents:
         return cast(Agents, await self._call("GET", "v1/agents"))

@@ -87,7 +87,7 @@ class Api:
 
         return await self._authorized(send)
 
-    async def download(self, path: str, query: dict[str, str]) -> AsyncGenerator[bytes]:
+    async def stream_bytes(self, path: str, query: dict[str, str]) -> AsyncGenerator[bytes]:
         """A body of any size, as it comes. Raises `unavailable` if it is cut short."""
         try:
             request = self.client.stream("GET", path, params=query, headers=await self.credentials())
