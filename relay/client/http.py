@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import ssl
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
@@ -57,6 +58,8 @@ class Api:
             base_url=base,
             timeout=httpx2.Timeout(timeout, connect=5, pool=None),
             limits=httpx2.Limits(max_connections=32, max_keepalive_connections=32),
+            # Loading the trusted certificates holds the event loop for 30 ms, and plain HTTP needs none.
+            verify=base.scheme == "https" or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
         )
         self._lean: LeanClient | None = None
         self._source = token
