@@ -80,8 +80,9 @@ def test_the_page_names_every_command_that_the_store_sends(redis):
     known = {name.decode().upper() for name in redis.client.command_list()}
     rules = [rule for rules in (*USERS.values(), *EXTRAS.values()) for rule in rules]
     allowed = {rule[1:].partition("|")[0].upper() for rule in rules if rule.startswith("+")}
-    # HELLO and AUTH are open to every user, and SELECT is sent by redis-py.
-    assert known.intersection(sent) - {"HELLO", "AUTH"} == allowed - {"SELECT"}
+    # HELLO and AUTH are open to every user, SELECT is sent by redis-py, and only the embedded Redis, which
+    # has no users, gets BGREWRITEAOF.
+    assert known.intersection(sent) - {"HELLO", "AUTH", "BGREWRITEAOF"} == allowed - {"SELECT"}
 
 
 @pytest.mark.parametrize("role", USERS)

@@ -114,7 +114,7 @@ def send(relay, route, session, headers=None, **query):
     if "{prompt}" in path:
         queued = relay.http.get(f"/v1/sessions/{session}", headers=bearer()).json().get("queued")
         path = path.replace("{prompt}", queued[0]["id"] if queued else "none")
-    query |= {"until": "now", "prefix": session}
+    query |= {"prefix": session} if path == "/v1/sessions" else {"prefix": session, "until": "now"}
     return relay.http.request(method, path.replace("{id}", session), json=body, headers=headers, params=query)
 
 
