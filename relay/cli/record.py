@@ -33,7 +33,9 @@ _TURN = click.IntRange(1, MAX_OFFSET)
     metavar="PREFIX",
     help="Erase every session whose id starts with this. Beside a SESSION, it stands for --key-prefix.",
 )
-@click.option("--yes", is_flag=True, help="On a terminal, do not ask before a prefix is erased.")
+@click.option(
+    "--yes", is_flag=True, help="Do not ask. A script needs this for a prefix that ends in no separator."
+)
 @click.option("--key-prefix", metavar="TEXT", help="First part of every Redis key.  [RELAY_PREFIX]")
 @with_settings("redis", "client", "retention", without=["prefix"])
 def delete(
@@ -43,6 +45,8 @@ def delete(
 
     With --prefix it exits with 0 only once Redis and the archive have nothing left of those sessions.
     """
+    if session is not None and key_prefix and starting_with is not None:
+        raise click.UsageError("give a SESSION or --prefix, not both")
     if session is not None:
         key_prefix, starting_with = key_prefix or starting_with, None
     elif starting_with is None:
@@ -55,6 +59,14 @@ def delete(
     if sys.stdin.isatty() and not yes:
         question = f"Erase every session whose id starts with {prefix!r}? This cannot be undone"
         click.confirm(printable(question), abort=True, err=True)
+    elif not yes and (prefix[-1].isalnum() or prefix == settings.prefix):
+        # This may be a script's `--prefix KEYS $SESSION` with an empty variable. And `ann` covers `anna`.
+        raise click.UsageError(
+            printable(
+                f"no SESSION is given, so this would erase every session whose id starts with {prefix!r}. "
+                "If that is meant, add --yes. The prefix of Redis's keys is --key-prefix"
+            )
+        )
     deleted = sessions_in_words(asyncio.run(_erase(settings, prefix)))
     return click.echo(printable(f"Deleted {deleted}. None that starts with {prefix!r} is left."), err=True)
 
