@@ -9,7 +9,7 @@ import secrets
 from relay.dialects.chat.content import File
 from relay.protocol import frames
 from relay.protocol.conversation.ai_sdk_frames import CHUNK_METHOD, RESPONSE_METHOD
-from relay.protocol.conversation.items import Object, object_or_empty
+from relay.protocol.conversation.items import FINAL_STATUSES, Object, object_or_empty
 from relay.protocol.conversation.revisions import revision_frame
 from relay.protocol.jsontext import member
 from relay.protocol.permissions import ALLOW_OR_REJECT, permission_request
@@ -49,6 +49,8 @@ class ChunkRecorder:
         """The requests for approval that the response has left open so far, by their calls."""
         self._in_step: list[Object] = []
         """What names each message and call of the current step in a revision."""
+        self._open_calls: set[str] = set()
+        """Those of the current step. Another input for one of these makes no new call."""
 
     def start(self) -> Object:
         return frames.notification(RESPONSE_METHOD, {"sessionId": self._session})
@@ -94,7 +96,9 @@ class ChunkRecorder:
                 self._approvals[chunk["toolCallId"]] = chunk
                 return []
             case "tool-input-available" | "tool-input-error":
-                self._in_step.append({"toolCallId": chunk["toolCallId"]})
+                if chunk["toolCallId"] not in self._open_calls:  # An earlier step may have used the id too.
+                    self._in_step.append({"toolCallId": chunk["toolCallId"], "latest": True})
+                self._open_calls.add(chunk["toolCallId"])
                 name, status = chunk["toolName"], "failed" if step == "input-error" else "pending"
                 return [
                     self._tool("tool_call", chunk, title=chunk.get("title") or name, name=name, status=status)
@@ -107,7 +111,7 @@ class ChunkRecorder:
             case "file" | "source-url":
                 return [self._file(chunk)]
             case "start-step":
-                self._in_step = []
+                self._in_step, self._open_calls = [], set()
             case "reset-step":
                 return [*self._withdraw_step(), self._whole(chunk)]
         return [self._whole(chunk)]
@@ -127,6 +131,8 @@ class ChunkRecorder:
 
     def _tool(self, kind: str, chunk: Object, **fields: object) -> Object:
         fields |= {ours: chunk[name] for name, ours in _MOVED.items() if name in chunk}
+        if fields["status"] in FINAL_STATUSES:
+            self._open_calls.discard(chunk["toolCallId"])
         if fields["status"] == "failed":
             text = {"type": "text", "text": chunk.get("errorText", "The call was denied.")}
             fields["content"] = [{"type": "content", "content": text}]
@@ -141,7 +147,7 @@ class ChunkRecorder:
         return self._update("agent_message_chunk", rest, messageId=self._new_message_id(), content=block)
 
     def _withdraw_step(self) -> list[Object]:
-        names, self._in_step, self._texts = self._in_step, [], {}
+        names, self._in_step, self._open_calls, self._texts = self._in_step, [], set(), {}
         return [
             revision_frame(self._session, None, **name, withdrawn=True, _meta={AI_SDK_META: {}})
             for name in names

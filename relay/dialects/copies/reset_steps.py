@@ -1,7 +1,7 @@
 """Takes out of a turn each step that an AI SDK route has undone with `reset-step`.
 
-The log has revisions for such a step, but they name only its ACP frames, and name a call by an id that an
-earlier step may have used too. So this goes by the chunks, as `useChat` does.
+The log has revisions for such a step, but they name only its ACP frames. So this goes by the chunks, as
+`useChat` does.
 """
 
 from collections.abc import Sequence

@@ -236,6 +236,11 @@ class Conversation:
 
     def _revise(self, revision: Revision) -> Change:
         targets = [item for item in self._items_of(revision.turn) if _is_named(item, revision)]
+        if revision.is_of_latest:
+            self._remove(targets[-1:])
+            if targets[:-1] and isinstance(earlier := targets[-2], ToolItem):
+                self._tools.setdefault((earlier.child, earlier.tool_call_id), earlier)
+            return Change(revision=revision)
         if revision.members is None:
             self._remove(targets)
             return Change(revision=revision)

@@ -10,6 +10,8 @@ import msgspec
 
 Object = dict[str, Any]
 
+FINAL_STATUSES = ("completed", "failed", "cancelled")
+
 
 def object_or_empty(value: object) -> Object:
     return value if isinstance(value, dict) else {}
@@ -91,7 +93,7 @@ class ToolItem(Item):
 
     @property
     def is_over(self) -> bool:
-        return self.status in ("completed", "failed", "cancelled")
+        return self.status in FINAL_STATUSES
 
     def update(self, update: Object) -> None:
         if update["sessionUpdate"] == "tool_call_content_chunk":

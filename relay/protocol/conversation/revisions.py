@@ -6,12 +6,13 @@ dialects make their messages from entries, so for them `as_if_revised` rewrites 
 
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from relay.protocol import frames, jsontext, turns
-from relay.protocol.conversation.items import Object, blocks_in, object_or_empty
+from relay.protocol.conversation.items import FINAL_STATUSES, Object, blocks_in, object_or_empty
 from relay.protocol.jsontext import member
 from relay.protocol.reads.entries import Entry
 from relay.protocol.steps import Steps
@@ -35,6 +36,11 @@ class Revision(NamedTuple):
     """The sub-agent that revises. Each agent can revise only what it has said itself."""
     ranges: Sequence[tuple[int, int]] = ()
     """In place of an id: the first and last offsets, in order, of the running turn's output to withdraw."""
+
+    @property
+    def is_of_latest(self) -> bool:
+        """Whether it withdraws only the latest of the turn's tool calls with that id. Agents reuse ids."""
+        return self.tool_call_id is not None and self.members is None and self.params.get("latest") is True
 
     def covers(self, offset: int | str) -> bool:
         place = bisect_right(self.ranges, int(offset), key=lambda each: each[0])
@@ -87,17 +93,24 @@ def as_if_revised(turn: int, entries: Iterable[Entry]) -> Steps[list[Entry]]:
     """
     revised: dict[int, Entry] = {}
     places: dict[tuple[str | None, ...], list[int]] = {}
+    calls: dict[tuple[str | None, ...], list[_Call]] = {}
     for place, entry in enumerate(entries):
         yield
         if (revision := Revision.in_entry(entry)) is None:
             revised[place] = entry
             if entry.mark == turns.CONTENT and entry.turn > 0:
                 parsed = jsontext.loads(entry.frame)
-                places.setdefault((child_of(parsed), *_name_of(parsed)), []).append(place)
+                places.setdefault(name := (child_of(parsed), *_name_of(parsed)), []).append(place)
+                if name[2] is not None:
+                    _note_call(calls.setdefault(name, []), place, parsed["params"]["update"])
         elif revision.ranges and entry.turn == turn:
             for at, each in list(revised.items()):
                 if each.mark in (turns.CONTENT, turns.OTHER) and revision.covers(int(each.position)):
                     del revised[at]
+        elif (revision.turn or entry.turn) == turn and revision.is_of_latest:
+            if made := calls.get((revision.child, None, revision.tool_call_id)):
+                for at in made.pop().places:
+                    revised.pop(at, None)
         elif (revision.turn or entry.turn) == turn:
             kinds_with_content: set[str] = set()
             for at in places.get((revision.child, revision.message_id, revision.tool_call_id), ()):
@@ -107,6 +120,21 @@ def as_if_revised(turn: int, entries: Iterable[Entry]) -> Steps[list[Entry]]:
                 else:
                     revised.pop(at, None)
     return list(revised.values())
+
+
+@dataclass(slots=True)
+class _Call:
+    places: list[int]
+    is_over: bool = False
+
+
+def _note_call(calls: list[_Call], place: int, update: Object) -> None:
+    """As in the fold, an id names a new call once the one before it is over."""
+    if not calls or (update["sessionUpdate"] == "tool_call" and calls[-1].is_over):
+        calls.append(_Call([]))
+    calls[-1].places.append(place)
+    if isinstance(status := update.get("status"), str):
+        calls[-1].is_over = status in FINAL_STATUSES
 
 
 def _ranges_in(given: object) -> list[tuple[int, int]]:
