@@ -19,16 +19,20 @@ from relay.pacing import Pacer, paced
 from relay.protocol import frames, turns
 from relay.protocol.conversation import placeholders
 from relay.protocol.conversation.folded import FoldedTurn
+from relay.protocol.conversation.replacements import Mention, MessageTurns, Name, mentions_in
 from relay.protocol.conversation.revisions import Revision
+from relay.protocol.conversation.tree import Tree
 from relay.protocol.errors import RelayError
 from relay.protocol.offsets import Position
 from relay.protocol.reads.entries import Entry, Session
+from relay.protocol.steps import Steps
 from relay.protocol.turns import MarkedFrame
 from relay.protocol.writes.given_entries import WholeOffsets, cut_short, marked_as
 from relay.store import SessionLoad, Store, refusal
 from relay.store.events import Action
 
 _TURNS_AT_ONCE = 100
+_CHANGED = "the session was trimmed or rolled back during the copy"
 
 
 @dataclass
@@ -39,6 +43,10 @@ class _Path:
     """Its last entry. A running turn may go on while it is being copied."""
     revisions: defaultdict[int, list[Entry]] = field(default_factory=lambda: defaultdict(list))
     """By the turn that they revise, newest first. Turns after the path's end count too."""
+    replacements: dict[int, dict[Name, tuple[int, Position]]] = field(default_factory=dict)
+    """By turn and message, the turn and the position of the last whole message that has replaced it."""
+    replacing: set[Position] = field(default_factory=set)
+    """Of all such whole messages. The copy has the last one's content in the earlier turn."""
     is_revised: bool = False
     last_state_change: int = 0
 
@@ -60,6 +68,7 @@ class Copy:
             path = await self._find_path(leaf)
             facts = (self._source, self._state.details.created, path.through, self._closed)
             later = [each.position for found in path.revisions.values() for each in found]
+            later += path.replacing
             digest = hashlib.sha256(repr([facts, sorted(later)]).encode()).hexdigest()[:32]
             try:
                 async with contextlib.aclosing(self._store.loader.open(self._target)) as load:
@@ -74,10 +83,12 @@ class Copy:
         if leaf and not await paths.has_turn(leaf):
             raise refusal("unknown_turn", self._source, str(leaf))
         last, pacer = paths.tree.latest_descendant(leaf) if leaf else paths.tree.latest, Pacer()
+        mentions: dict[int, list[Mention]] = {}
         while last and (page := await paths.through(last, _TURNS_AT_ONCE)):
             for turn in map(_without_later_revisions, reversed(page)):
                 for target, entry in reversed(turn.revisions):
                     path.revisions[target].append(entry)
+                mentions[turn.id] = await paced(mentions_in(turn.entries))
                 if not leaf or turn.id <= leaf:
                     path.turn_ids.append(turn.id)
                     path.through = path.through or turn.last
@@ -89,6 +100,7 @@ class Copy:
             del paths  # That holds every turn that it has read, even if the cache has no room for them.
             paths = await self._store.log.paths(self._source)
         path.turn_ids.reverse()
+        await paced(_find_replacements(path, mentions))
         path.revisions = defaultdict(list, {k: v for k, v in path.revisions.items() if not leaf or k <= leaf})
         return path
 
@@ -100,11 +112,12 @@ class Copy:
             wanted = path.turn_ids[start : start + _TURNS_AT_ONCE]
             page = await (await self._store.log.paths(self._source)).through(wanted[-1], len(wanted))
             if [turn.id for turn in page] != wanted:
-                raise RelayError("unavailable", "the session was trimmed or rolled back during the copy")
+                raise RelayError("unavailable", _CHANGED)
             for turn in page:
-                own = _without_later_revisions(turn).until(path.through)
+                own = _without_later_revisions(turn).until(path.through).without(path.replacing)
+                wholes = [await self._entry_at(*at) for at in path.replacements.get(turn.id, {}).values()]
                 later = [replace(each, turn=-turn.id) for each in reversed(path.revisions.pop(turn.id, []))]
-                for entry in await paced(copier.entries(own, later)):
+                for entry in await paced(copier.entries(own, later, wholes)):
                     await self._write_entry(load, copier, entry)
                     if pacer.is_due:
                         await pacer.pause()
@@ -114,6 +127,12 @@ class Copy:
         if self._turn:
             closing = frames.from_dict(frames.notification(COPY_METHOD, {"sessionId": self._target}))
             await load.add(max(time.time_ns() // 1000, self._offsets.last + 1), self._turn, closing)
+
+    async def _entry_at(self, turn: int, position: Position) -> Entry:
+        for entry in (await (await self._store.log.paths(self._source)).turn(turn)).entries:
+            if entry.position == position and entry.mark != turns.HOLE:
+                return entry
+        raise RelayError("unavailable", _CHANGED)
 
     async def _write_entry(self, load: SessionLoad, copier: TurnCopier, entry: Entry) -> None:
         data = entry.frame
@@ -150,6 +169,15 @@ class Copy:
             return {**fields, "closed": 1}
         own = {"title": details.title, "metadata": details.metadata, "config": details.config}
         return {**fields, **{name: text for name, text in own.items() if text != "{}"}}
+
+
+def _find_replacements(path: _Path, mentions: dict[int, list[Mention]]) -> Steps[None]:
+    messages, one_branch = MessageTurns(), Tree([], 0)
+    for turn in sorted(mentions):
+        for target, mention in (yield from messages.add(turn, mentions[turn], one_branch)):
+            if target <= path.through:
+                path.replacements.setdefault(target, {})[mention.name] = turn, mention.position
+                path.replacing.add(mention.position)
 
 
 def _without_later_revisions(turn: FoldedTurn) -> FoldedTurn:

@@ -67,6 +67,16 @@ def test_every_session_is_listed_and_reads_as_it_did(upgraded):
     assert relay.http.get("/v1/sessions/ann:deleted").status_code == 410
     assert relay.http.post("/v1/sessions/ann:deleted/frames", json=chunk("x")).status_code == 410
 
+    chats = {"ann:live", "ann:archived", "ann:half-archived"}
+    found = relay.http.get("/v1/sessions", params={"q": "EDITED"}).json()["sessions"]
+    assert chats <= {each["sessionId"] for each in found if "two, edited" in each["match"]["snippet"]}
+    for name in chats:
+        fork = relay.http.post(f"/v1/sessions/{name}/copy", json={}).json()["sessionId"]
+        turns = relay.http.get(f"/v1/sessions/{fork}/turns").json()["turns"]
+        assert [each["items"] for each in turns] == [
+            each["items"] for each in ANSWERS[name]["turns"]["turns"]
+        ]
+
 
 @pytest.mark.slow
 async def test_branches_queues_and_suspended_turns_go_on(upgraded):

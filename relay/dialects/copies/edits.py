@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from relay.dialects.ag_ui.spans import AG_UI_META
 from relay.dialects.copies.reset_steps import without_reset_steps
 from relay.protocol import elicitations, jsontext, turns
@@ -24,6 +26,7 @@ from relay.protocol.conversation.items import (
     object_or_empty,
     objects_in,
 )
+from relay.protocol.conversation.replacements import Name, name_in
 from relay.protocol.conversation.revisions import Revision, as_if_revised
 from relay.protocol.jsontext import member
 from relay.protocol.reads.entries import Entry
@@ -82,9 +85,13 @@ class Editor:
         self._calls: dict[object, _Edit] = {}
         self._with_arguments: set[object] = set()
         """The revised calls whose latest start has been given all of the new arguments."""
+        self._earlier_names: set[Name] = set()
 
-    def edit(self, turn: int, entries: Sequence[Entry]) -> Steps[list[Parsed]]:
-        """`entries` are those of a folded turn, and then the revisions that later turns have made of it."""
+    def edit(self, turn: int, entries: Sequence[Entry], replacements: Sequence[Entry]) -> Steps[list[Parsed]]:
+        """`entries` are those of a folded turn, and then the revisions that later turns have made of it.
+
+        `replacements` are the whole messages by which later turns have replaced some of its messages.
+        """
         entries = yield from without_reset_steps(entries)
         is_revised = yield from self._note_revisions(turn, entries)
         parsed = []
@@ -98,8 +105,34 @@ class Editor:
             # An imported message that is stored whole has the old words, and its chunks have the new.
             each.is_dropped |= is_revised and each.frame.get("method") == ai_sdk_frames.MESSAGE_METHOD
             yield
-        yield from _drop_unshown([each for each in parsed if each.frame and not each.is_dropped])
+        shown = [each for each in parsed if each.frame and not each.is_dropped]
+        yield from self._put_in(turn, shown, replacements)
+        yield from _drop_unshown(shown)
+        yield from self._keep_apart([each for each in shown if not each.is_dropped])
         return [each for each in parsed if not each.is_dropped]
+
+    def _put_in(self, turn: int, shown: list[Parsed], replacements: Sequence[Entry]) -> Steps[None]:
+        """Each takes the place of its message's last frame, unless a revision has come after it."""
+        last_of = {name_in(each.frame): each for each in shown} if replacements else {}
+        for whole in replacements:
+            if (name := name_in(frame := jsontext.loads(whole.frame))) and (last := last_of.get(name)):
+                edit = _before(self._messages, name[1], int(whole.position))
+                if name[0] == "user_message" or not (edit and edit.turn == turn):
+                    last.entry, last.frame = replace(last.entry, frame=whole.frame), frame
+            yield
+
+    def _keep_apart(self, shown: list[Parsed]) -> Steps[None]:
+        """Agents reuse ids. A message that is now whole would replace an earlier turn's, unlike a chunk."""
+        names = set[Name]()
+        for each in shown:
+            if (name := name_in(each.frame)) and name not in names and "content" in (update := each.update):
+                names.add(name)
+                if name in self._earlier_names and update["sessionUpdate"] == name[0]:
+                    blocks = blocks_in(update["content"])
+                    update["sessionUpdate"] += "_chunk"
+                    update["content"] = blocks[0] if len(blocks) == 1 else blocks
+            yield
+        self._earlier_names |= names
 
     def _note_revisions(self, turn: int, entries: Iterable[Entry]) -> Steps[bool]:
         for edits in (self._messages, self._calls):
@@ -111,7 +144,7 @@ class Editor:
             if (revision := Revision.in_entry(entry)) is None or (revision.turn or entry.turn) != turn:
                 continue
             is_revised, members = True, revision.members
-            if not revision.ranges:
+            if not (revision.ranges or revision.is_of_latest):
                 is_call = revision.message_id is None
                 edits = self._calls if is_call else self._messages
                 known = edits.get(name := revision.tool_call_id if is_call else revision.message_id)

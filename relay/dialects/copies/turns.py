@@ -45,10 +45,14 @@ class TurnCopier:
         self._source, self._target, self._is_share = source, target, is_share
         self._only_state_at, self._state, self._editor = only_state_at, State(), Editor()
 
-    def entries(self, turn: FoldedTurn, later_revisions: Sequence[Entry]) -> Steps[list[Entry]]:
+    def entries(
+        self, turn: FoldedTurn, later_revisions: Sequence[Entry], replacements: Sequence[Entry]
+    ) -> Steps[list[Entry]]:
         """The turn's entries in the copy. They may have placeholders, and links to the source's files."""
         copied: list[Entry] = []
-        for parsed in (yield from self._editor.edit(turn.id, [*turn.entries, *later_revisions])):
+        for parsed in (
+            yield from self._editor.edit(turn.id, [*turn.entries, *later_revisions], replacements)
+        ):
             entry = parsed.entry
             if not parsed.frame:  # A gap has no turn of its own.
                 before = copied[-1].turn if copied else turn.id

@@ -14,7 +14,7 @@ order of the frames, and must be the same after a reload as they were live.
 """
 
 import zlib
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -119,6 +119,13 @@ class FoldedTurn:
             return self
         entries = [entry for entry in self.entries if entry.position <= position]
         return FoldedTurn(self.id, self.previous, self.after, position, entries)
+
+    def without(self, positions: Collection[Position]) -> "FoldedTurn":
+        """The turn without its own entries at those positions."""
+        if not positions:
+            return self
+        kept = [each for each in self.entries if each.position > self.last or each.position not in positions]
+        return FoldedTurn(self.id, self.previous, self.after, self.last, kept, self.following)
 
     def with_revisions(self, later: Sequence[Entry]) -> "FoldedTurn":
         """The turn, followed by the revisions of it that later turns have made."""

@@ -145,7 +145,8 @@ class SessionSearch:
             return None, await paced(search.snippet(text.version.shown_title, words))
         try:
             folded = await (await self._log.paths(session)).turn(turn)
-            written = await loading.text_of(self._log, session, folded, text.revisions.get(turn, ()))
+            later, moved = text.revisions.get(turn, ()), loading.positions_of(text.revisions)
+            written = await loading.text_of(self._log, session, folded, later, moved)
         except RelayError as error:
             if not is_unlisted(error):
                 raise

@@ -7,6 +7,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from relay.protocol.conversation.replacements import MessageTurns
 from relay.protocol.reads.entries import Entry
 
 KEEP_SECONDS = 600
@@ -32,7 +33,7 @@ class Version(NamedTuple):
 class SessionText:
     """The normalized text of every turn, in the order of the log, and then that of the title."""
 
-    __slots__ = ("_ends", "is_whole", "revisions", "text", "trims", "turns", "used_at", "version")
+    __slots__ = ("_ends", "is_whole", "messages", "revisions", "text", "trims", "turns", "used_at", "version")
 
     def __init__(
         self, version: Version, turns: dict[int, bytes], title: bytes, revisions: dict[int, list[Entry]]
@@ -40,7 +41,8 @@ class SessionText:
         self.version, self.used_at = version, time.monotonic()
         self.trims, self.is_whole = 0, True
         self.revisions = revisions
-        """For each turn, the revisions of it that later turns have made."""
+        """For each turn, the revisions and the whole messages by which later turns have changed it."""
+        self.messages = MessageTurns()
         self.turns, self._ends, end = array("q", turns), array("q"), 0
         for text in turns.values():
             self._ends.append(end := end + len(text) + 1)
@@ -49,7 +51,7 @@ class SessionText:
     @property
     def weight(self) -> int:
         revised = sum(len(entry.frame) for entries in self.revisions.values() for entry in entries)
-        return _OBJECT_BYTES + len(self.text) + 16 * len(self.turns) + revised
+        return _OBJECT_BYTES + len(self.text) + 16 * len(self.turns) + revised + self.messages.weight
 
     def by_turn(self) -> dict[int, bytes]:
         starts = [0, *self._ends]

@@ -131,6 +131,28 @@ def test_a_search_follows_every_change_on_another_replica(relay, other_relay, se
     assert found("home") is None
 
 
+def whole(said):
+    return update("agent_message", messageId="m", content=[text(said)])
+
+
+def test_a_message_that_a_later_turn_has_replaced_is_found_only_as_it_is_now(relay, other_relay, session):
+    def found(replica):
+        return {
+            word: each["turn"]
+            for word in ("elm", "oak", "ash", "fir")
+            for each in matches(replica, session, word).values()
+        }
+
+    first = say(relay, session, "Hi", update("agent_message_chunk", messageId="m", content=text("Elm")))
+    sibling = say(relay, session, "Hi again", whole("Fir"), parent=0)
+    assert found(relay) == {"elm": first, "fir": sibling}
+    say(relay, session, "Change it", whole("Oak"), parent=first)
+    assert found(relay) == {"oak": first, "fir": sibling}
+    say(relay, session, "Once more", whole("Ash"))
+    assert found(relay) == found(other_relay) == {"ash": first, "fir": sibling}
+    assert matches(relay, session, "ash")[""]["snippet"] == "Hi Ash"
+
+
 def test_a_search_pages_as_the_list_does(relay, session):
     for number in range(7):
         say(relay, f"{session}:{number}", "Hi", "odd" if number % 2 else "even")
@@ -170,6 +192,11 @@ async def test_archived_chats_are_searched_and_a_bucket_that_fails_is_no_empty_r
     async with Store(site.settings) as store:
         both = await asyncio.gather(found(store, b"archived", b"recent"), found(store, b"archived"))
         assert [each["old"].snippet for each in both] == ["Second recent", "First archived"]
+    await site.append("replaced", prompt("Hi"), whole("Elm"), ending(), prompt("No"), whole("Oak"), ending())
+    await site.move("replaced")
+    await eventually(lambda: site.redis.client.zscore("relay:{*}:updated", "replaced"))
+    async with Store(site.settings) as store:
+        assert [list(await found(store, word)) for word in (b"elm", b"oak")] == [[], ["replaced"]]
     place.path.rename(place.path.with_name("unmounted"))
     async with Store(site.settings) as store:
         with pytest.raises(RelayError, match="archive"):
