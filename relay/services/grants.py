@@ -57,6 +57,11 @@ def require_session(grant: Grant, session: str) -> None:
         raise RelayError("forbidden", "the credential does not cover this session")
 
 
+def require_prefix(grant: Grant, prefix: str) -> None:
+    if names.narrow(grant.sessions, prefix) != [prefix + "*"]:
+        raise RelayError("forbidden", "the credential does not cover every session with this prefix")
+
+
 def patterns_under(grant: Grant, prefix: str) -> list[str]:
     """For work on all of a prefix. With no session in reach, finding nothing would pass for success."""
     if not (patterns := names.narrow(grant.sessions, prefix)):
@@ -84,6 +89,12 @@ def passed_claims(grant: Grant) -> str | None:
         detail = f"the claims for the agent have {len(text)} bytes as JSON, and may have {MAX_CLAIMS_BYTES}"
         raise RelayError("too_large", f"{detail} (--jwt-pass-claim, or Grant.claims)")
     return text
+
+
+def prefix_beside(grant: Grant, session: str) -> str:
+    """The prefix for a copy. Under another than the session's, it has other readers, and escapes erasure."""
+    own = [each[:-1] for each in grant.sessions if each.endswith("*") and session.startswith(each[:-1])]
+    return max(own, key=len) if own else first_prefix(grant)
 
 
 def first_prefix(grant: Grant) -> str:

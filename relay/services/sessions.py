@@ -283,7 +283,7 @@ class SessionService:
         """Make a session of the path that ends with `leaf`, and return its id."""
         self._require("read", source)
         if target is None:
-            target = grants.first_prefix(self._grant) + uuid.uuid4().hex
+            target = grants.prefix_beside(self._grant, source) + uuid.uuid4().hex
         self._require("prompt", check_name(target))
         state = await self._state_to_prompt(source)
         await self._store.loader.read_install()
@@ -309,15 +309,18 @@ class SessionService:
                     yield piece
 
     async def erase(self, prefix: str, cursor: str, seconds: float) -> ErasureStep:
-        """Go on erasing the caller's sessions under the prefix, for about `seconds`."""
+        """Go on erasing the sessions under the prefix, for about `seconds`.
+
+        The caller must cover all of it, or an erasure would be called complete with sessions left.
+        """
         grants.require_scope(self._grant, "admin")
-        patterns = grants.patterns_under(self._grant, check_name(prefix, "a prefix"))
+        grants.require_prefix(self._grant, check_name(prefix, "a prefix"))
 
         async def delete(session: str) -> None:
             with self._audited("delete", session, prefix=prefix) as actions:
                 await self._log.delete(session, actions)
 
-        return await self._store.eraser.erase(prefix, patterns, cursor, seconds, delete)
+        return await self._store.eraser.erase(prefix, cursor, seconds, delete)
 
     async def close(self, session: str) -> Ack:
         self._require("publish", session)

@@ -133,7 +133,9 @@ class Store:
         self.loader = Loader(writer, log, self.files, bucket, install, jobs.archive)
         self.prefixes = Prefixes(connections, keys, self.lifecycle)
         is_embedded = local_folder(settings) is not None
-        self.eraser = Eraser(connections, keys, self.prefixes, install, is_embedded=is_embedded)
+        self.eraser = Eraser(
+            connections, keys, self.prefixes, install, self.archive.unrestored, is_embedded=is_embedded
+        )
         self.signer = UrlSigner(connections, keys)
         self.quotas = Quotas(connections, keys, log, settings)
         self.admin = Admin(connections, keys, install, migration)

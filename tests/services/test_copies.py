@@ -8,6 +8,9 @@ import random
 import httpx
 import pytest
 
+from relay.dialects.ai_sdk.recording import ChunkRecorder
+from relay.pacing import paced
+from relay.protocol.conversation.revisions import as_if_revised
 from relay.protocol.writes.given_entries import marked_as
 from relay.store.events import Action, SessionCreated
 from tests.harness import ag_ui_runs, ai_sdk, canned
@@ -102,6 +105,64 @@ async def test_a_share_has_only_what_the_fold_shows_of_its_path(site, chat):
     assert (await reader.request("GET", f"/files/{named[-32:]}")).content == content
     await share.request("DELETE", "")
     assert (await reader.request("GET", "/turns")).status_code == 410
+
+
+def whole(text, name, kind="agent_message"):
+    return update(kind, messageId=name, content=[{"type": "text", "text": text}])
+
+
+async def test_a_copy_lacks_what_a_later_turns_whole_message_has_replaced(chat):
+    answer = said(CARD, "m"), tool(title="Pay"), said(CARD, "m"), whole(CARD, "n")
+    first = await add_turn(chat, CARD, whole(CARD, "u", "user_message"), *answer)
+    await add_turn(chat, "Hide it", whole(f"Still {CARD}", "m"), whole(CARD, "n"), "Done")
+    hidden = revision(turn=first, messageId="n", content=[{"type": "text", "text": "Revised"}])
+    await add_turn(chat, "All of it", whole("Hidden", "m"), whole("My card", "u", "user_message"), hidden)
+    shown = await chat.turns()
+    assert [each.get("text") for each in shown[0]["items"]] == ["My card", "Hidden", None, "Revised", None]
+    for leaf, count in ((first, 1), (None, 3)):
+        share = await copy(chat, leaf=leaf, closed=True)
+        assert CARD not in await raw(share)
+        assert await share.turns() == shown[:count]
+
+
+async def test_a_copy_keeps_apart_the_messages_of_an_agent_that_reuses_ids(chat):
+    await add_turn(chat, "1", said("One", "m"))
+    await add_turn(
+        chat, "2", said(CARD, "m"), revision(messageId="m", content={"type": "text", "text": "Two"})
+    )
+    await add_turn(chat, "3", said(CARD, "m"), whole("Three", "m"))
+    await add_turn(chat, "4", said(CARD, "m"))
+    await add_turn(chat, "5", whole("Four", "m"))
+    await add_turn(chat, "6", said(CARD, "m"), revision(messageId="m", withdrawn=True))
+    await add_turn(chat, "7", whole("Seven", "m"))
+    fork = await copy(chat)
+    texts = [each["text"] for turn in await fork.turns() for each in turn["items"] if each["type"] == "agent"]
+    assert texts == ["One", "Two", "Three", "Four", "Seven"]
+    assert await fork.turns() == await chat.turns()
+    assert CARD not in await raw(fork)
+
+
+async def test_a_copy_with_no_id_stays_under_the_prefix_of_its_original(site, session):
+    chat = Chat(site, f"{session}:ann:1", token(sessions=[f"{session}:team:*", f"{session}:ann:*"]))
+    await add_turn(chat, "Hi", "Hello")
+    assert (await copy(chat)).session.startswith(f"{session}:ann:")
+
+
+async def test_a_reset_step_leaves_an_earlier_steps_call_with_the_same_id(chat):
+    def step(text):
+        given = {"type": "tool-input-available", "toolCallId": "c", "toolName": "pay", "input": text}
+        return [{"type": "start-step"}, given, given, {"type": "tool-output-available", "toolCallId": "c"}]
+
+    recorder = ChunkRecorder("s")
+    chunks = [*step("kept"), *step(CARD), *step(CARD)[1:], {"type": "reset-step"}, *step("again")[1:]]
+    await add_turn(chat, "Pay", recorder.start(), *(frame for each in chunks for frame in recorder.add(each)))
+    for each in (chat, await copy(chat)):
+        [turn] = await each.turns()
+        assert [item["rawInput"] for item in turn["items"] if item["type"] == "tool"] == ["kept", "again"]
+    async with Site(chat.relay.redis, chat.relay.place).store as store:
+        [folded] = await (await store.log.paths(chat.session)).page(1)
+    revised = b"".join(entry.frame for entry in await paced(as_if_revised(folded.id, folded.entries)))
+    assert [each.encode() in revised for each in ("kept", CARD, "again")] == [True, False, True]
 
 
 async def test_a_fork_goes_on_from_its_leaf(site):

@@ -10,6 +10,7 @@ import redis as redis_py
 
 from relay.agents.stdio.folders import FolderRecord, Folders
 from relay.agents.stdio.sweeper import Sweeper
+from relay.protocol.errors import RelayError
 from relay.protocol.work import SessionStatus, WorkerIdentity
 from relay.services.work import WorkService
 from relay.settings import Settings
@@ -93,10 +94,10 @@ async def test_an_erasure_goes_on_by_its_cursor_and_is_complete_only_when_the_bu
             await site.append(f"ann:{number}", prompt(WORDS), ending())
         await site.move("ann:0")
         moving = await uploads.enter_async_context(store.archive.catalog.lock("ann:1"))
-        steps = [await store.eraser.erase("ann:", ["ann:*"], "", 0, store.log.delete)]
+        steps = [await store.eraser.erase("ann:", "", 0, store.log.delete)]
         assert 0 < steps[0].deleted < 30
         while not steps[-1].archived:
-            steps.append(await store.eraser.erase("ann:", ["ann:*"], steps[-1].next, 0, store.log.delete))
+            steps.append(await store.eraser.erase("ann:", steps[-1].next, 0, store.log.delete))
         assert (sum(step.deleted for step in steps), steps[-1].archived) == (30, 30)
         assert steps[-1].next and site.place.segments()
         await site.work()
@@ -104,12 +105,42 @@ async def test_an_erasure_goes_on_by_its_cursor_and_is_complete_only_when_the_bu
         await store.archive.bucket.put(f"{moving.folder}/000001-0123abcd.jsonl.gz", b"A late upload")
         await uploads.aclose()
         await site.work("erase")
-        assert await store.eraser.erase("ann:", ["ann:*"], steps[-1].next, 30, store.log.delete) == (
+        assert await store.eraser.erase("ann:", steps[-1].next, 30, store.log.delete) == (
             0,
             0,
             None,
         )
         assert not site.place.segments()
+
+
+async def test_an_erasure_is_not_complete_while_only_the_bucket_has_such_a_session(stack):
+    site = Site(stack.redis(), Folder(stack))
+    async with site.store as store:
+
+        async def erase(prefix):
+            cursor = ""
+            while cursor is not None:
+                cursor = (await store.eraser.erase(prefix, cursor, 0, store.log.delete)).next
+                await site.work()
+
+        for name in ("ann:1", "bob:1"):
+            await site.append(name, prompt(name), ending())
+            await site.move(name)
+        site.redis.client.delete("relay:{ann:1}:state", "relay:{ann:1}:log")
+        await store.archive.adopt(lambda *_: None)
+        await erase("bob:")
+        with pytest.raises(RelayError, match=r"not complete.*ann:1.*relay archive restore"):
+            await erase("ann:")
+        assert await site.restore() == ["restored"]
+        assert not site.redis.client.exists("relay:{*}:unrestored")
+        await erase("ann:")
+        assert not site.place.segments()
+
+        owner = json.loads(await store.archive.bucket.get("owner.json") or '{"periodMs": 500}')
+        owner |= {"generation": "another", "renewedAt": 2**50}
+        await store.archive.bucket.put("owner.json", json.dumps(owner).encode())
+        with pytest.raises(RelayError, match="another one owns the archive"):
+            await store.eraser.erase("cy:", "", 30, store.log.delete)
 
 
 async def test_a_worker_that_was_off_for_over_a_week_removes_a_deleted_sessions_folders(stack):
@@ -143,3 +174,11 @@ def test_beside_a_session_the_prefix_is_still_that_of_the_keys(redis, session):
         redis.client.xadd(f"{keys}:{{{session}}}:log", {"frame": "{}"})
     assert run_relay("delete", session, "--prefix", session, "--redis", redis.url).returncode == 0
     assert [redis.client.exists(f"{keys}:{{{session}}}:log") for keys in ("relay", session)] == [1, 0]
+
+
+def test_a_script_that_has_lost_its_session_argument_erases_nothing(redis, session):
+    redis.client.xadd(key := f"relay:{{{session}a:1}}:log", {"frame": "{}"})
+    arguments = ("delete", "--prefix", f"{session}a", "--redis", redis.url)
+    refused = run_relay(*arguments, input=b"")
+    assert (refused.returncode, b"--yes" in refused.stderr, redis.client.exists(key)) == (2, True, 1)
+    assert (run_relay(*arguments, "--yes", input=b"").returncode, redis.client.exists(key)) == (0, 0)

@@ -86,7 +86,8 @@ def _turn_of(call: Call) -> int:
 
 class CopyBody(Struct, rename="camel", forbid_unknown_fields=True):
     session_id: Annotated[
-        Name | None, doc("The copy's id. Without it, one is made under the credential's first prefix.")
+        Name | None,
+        doc("The copy's id. Without it, one is made under the credential's prefix for the original."),
     ] = None
     leaf: Annotated[Turn | None, doc("The copy's last turn. By default, the latest.")] = None
     closed: Annotated[
@@ -183,7 +184,7 @@ class Erasure(Struct):
     tag="Publishing",
     summary="Erase every session under a prefix",
     description=(
-        "Erases those that the credential covers. It answers within about ten seconds. Repeat it with "
+        "The credential must cover all of the prefix. It answers within about ten seconds. Repeat it with "
         "`cursor` until it is complete."
     ),
     responses={
@@ -193,7 +194,7 @@ class Erasure(Struct):
     errors=(
         "newer_format",
         "unavailable",
-        ("restore_needed", "the archive may have sessions that Redis lacks"),
+        ("restore_needed", "the archive has, or may have, such sessions that Redis lacks"),
     ),
 )
 async def erase(call: Call, query: EraseQuery) -> Response:

@@ -18,6 +18,7 @@ from relay.store.archive.ownership import Ownership
 from relay.store.archive.restorer import RestoreOutcome, Restorer
 from relay.store.archive.sweeper import Sweeper
 from relay.store.archive.tombstones import Tombstones
+from relay.store.archive.unrestored import Unrestored
 from relay.store.bucket.cache import SegmentCache
 from relay.store.bucket.contents import (
     Progress,
@@ -74,8 +75,20 @@ class Archive:
         self._checker = Checker(
             connections, keys, bucket, marker, catalog, jobs, ownership, tombstones, install
         )
+        self.unrestored = Unrestored(connections, keys, bucket, ownership)
         self._restorer = Restorer(
-            bucket, marker, catalog, jobs, ownership, tombstones, mover, sweeper, log, outbox, install
+            bucket,
+            marker,
+            catalog,
+            jobs,
+            ownership,
+            tombstones,
+            mover,
+            sweeper,
+            log,
+            outbox,
+            install,
+            self.unrestored,
         )
 
     def validate(self) -> None:

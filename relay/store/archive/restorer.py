@@ -16,6 +16,7 @@ from relay.store.archive.mover import Mover
 from relay.store.archive.ownership import Ownership
 from relay.store.archive.sweeper import Sweeper
 from relay.store.archive.tombstones import Deletes, Tombstones, covers
+from relay.store.archive.unrestored import Unrestored
 from relay.store.bucket import layout
 from relay.store.bucket.client import Bucket
 from relay.store.bucket.contents import (
@@ -54,6 +55,7 @@ class Restorer:
         log: SessionLog,
         outbox: EventOutbox,
         install: Install,
+        unrestored: Unrestored,
     ) -> None:
         self._bucket = bucket
         self._marker = marker
@@ -66,6 +68,7 @@ class Restorer:
         self._log = log
         self._outbox = outbox
         self._install = install
+        self._unrestored = unrestored
 
     async def whole_until(self) -> int | None:
         """The time, in ms, before which a restore loses nothing, or None if that is unknown.
@@ -115,6 +118,7 @@ class Restorer:
     async def adopt(self, progress: Progress, *, force: bool = False) -> None:
         async with self._taking_over(progress, force=force) as deletes:
             await self._tombstones.apply(deletes)
+            await self._unrestored.note(progress)
 
     async def restore(self, progress: Progress, *, force: bool = False) -> AsyncIterator[RestoreOutcome]:
         async with self._taking_over(progress, force=force) as deletes:
@@ -197,6 +201,7 @@ class Restorer:
             await self._jobs.schedule(
                 {Job("stray", session, manifest.first, n): GRACE_SECONDS for n in uploads if n}
             )
+        await self._unrestored.forget(session)
         self._outbox.add_use(session, state.updated, state.retention)
         return RestoreOutcome(outcome, folder)
 

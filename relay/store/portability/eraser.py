@@ -14,13 +14,14 @@ import asyncio
 import base64
 import hashlib
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
 from relay.protocol import names
 from relay.protocol.errors import RelayError
+from relay.store.archive.unrestored import Unrestored
 from relay.store.install.record import Install
 from relay.store.portability.prefixes import FoundKey, Prefixes
 from relay.store.redis.connections import Connections
@@ -57,18 +58,23 @@ class _Place(msgspec.Struct, array_like=True):
 
 class Eraser:
     def __init__(
-        self, connections: Connections, keys: Keys, prefixes: Prefixes, install: Install, *, is_embedded: bool
+        self,
+        connections: Connections,
+        keys: Keys,
+        prefixes: Prefixes,
+        install: Install,
+        unrestored: Unrestored,
+        *,
+        is_embedded: bool,
     ) -> None:
         self._connections, self._keys, self._prefixes = connections, keys, prefixes
-        self._install, self._is_embedded = install, is_embedded
+        self._install, self._unrestored, self._is_embedded = install, unrestored, is_embedded
 
-    async def erase(
-        self, prefix: str, patterns: Sequence[str], cursor: str, seconds: float, delete: Delete
-    ) -> ErasureStep:
-        """Go on for about `seconds` with the sessions under `prefix` that match the patterns."""
+    async def erase(self, prefix: str, cursor: str, seconds: float, delete: Delete) -> ErasureStep:
+        """Go on for about `seconds` with the sessions under `prefix`."""
         await self._install.require_whole()  # An empty Redis would say that nothing is left.
         deadline, deleted = time.monotonic() + seconds, 0
-        slots, digest = await self._shards(prefix, patterns)
+        slots, digest = await self._shards(prefix)
         place = _decode(cursor) if cursor else _Place(digest)
         if place.digest != digest or place.shard >= len(slots):
             place = _Place(digest)
@@ -78,12 +84,10 @@ class Eraser:
                 await self._rewrite(place)
             else:
                 keys, following = await self._prefixes.scan(prefix, slots[place.shard], int(place.cursor))
-                deleted += await self._erase_keys(
-                    [key for key in keys if names.matches(patterns, key.session)], place, delete
-                )
+                deleted += await self._erase_keys(keys, place, delete)
                 place.shard, place.cursor = place.shard + (following == 0), str(following)
             if place.shard == len(slots):
-                slots, digest = await self._shards(prefix, patterns)
+                slots, digest = await self._shards(prefix)
                 was_check, place = place.stage == "check", self._after_pass(place, digest)
                 if was_check and place.archived:
                     pause = _POLL_SECONDS + _IDLE_SHARE * (time.monotonic() - pass_started)
@@ -91,12 +95,14 @@ class Eraser:
                 pass_started = time.monotonic()
             if time.monotonic() >= deadline:
                 break
+        if place.stage == "done" and self._install.archives:
+            await self._unrestored.require_none(prefix)
         return ErasureStep(deleted, place.archived, None if place.stage == "done" else _encode(place))
 
-    async def _shards(self, prefix: str, patterns: Sequence[str]) -> tuple[list[int], str]:
+    async def _shards(self, prefix: str) -> tuple[list[int], str]:
         """A cursor of another erasure, or from before a failover, would pass over keys."""
         slots, digest = await self._prefixes.shards()
-        return slots, hashlib.sha256(repr([digest, prefix, patterns]).encode()).hexdigest()[:12]
+        return slots, hashlib.sha256(repr([digest, prefix]).encode()).hexdigest()[:12]
 
     def _after_pass(self, place: _Place, digest: str) -> _Place:
         if place.stage == "delete":  # It meets a session by each of its keys, so its count is too high.

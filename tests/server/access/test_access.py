@@ -244,7 +244,9 @@ def test_no_copy_export_or_erasure_crosses_a_tokens_sessions(guarded, session):
 
     exported = guarded.http.get("/v1/export", headers=ann).text
     assert mine in exported and theirs not in exported
-    erased = guarded.http.delete("/v1/sessions", params={"prefix": session}, headers=ann).json()
+    assert guarded.http.delete("/v1/sessions", params={"prefix": session}, headers=ann).status_code == 403
+    own = {"prefix": mine.rpartition(":")[0] + ":"}
+    erased = guarded.http.delete("/v1/sessions", params=own, headers=ann).json()
     assert (erased["deleted"], state(guarded, mine)[0], state(guarded, theirs)[0]) == (3, 410, 200)
 
 
