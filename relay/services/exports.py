@@ -34,6 +34,9 @@ _GONE = ("deleted", "not_found")
 async def find_sessions(store: Store, prefix: str, patterns: Sequence[str]) -> list[str]:
     """The sessions under the prefix that match the patterns, in order."""
     await store.loader.read_install()
+    if store.loader.has_archive:
+        for pattern in names.narrow(patterns, prefix):
+            await store.archive.unrestored.require_none(pattern, "export")
     found: set[str] = set()
     async for sessions in store.prefixes.sessions(prefix):
         found.update(session for session in sessions if names.matches(patterns, session))

@@ -94,7 +94,7 @@ def passed_claims(grant: Grant) -> str | None:
 def prefix_beside(grant: Grant, session: str) -> str:
     """The prefix for a copy. Under another than the session's, it has other readers, and escapes erasure."""
     own = [each[:-1] for each in grant.sessions if each.endswith("*") and session.startswith(each[:-1])]
-    return max(own, key=len) if own else first_prefix(grant)
+    return max(*own, session[: session.rfind(":") + 1], key=len) if own else first_prefix(grant)
 
 
 def first_prefix(grant: Grant) -> str:

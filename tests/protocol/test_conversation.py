@@ -81,7 +81,7 @@ def any_frame(rng):
                 )
             ]
             * 2,
-            revision(**some(turn=[1, 2, 5], withdrawn=[True, False]), **tool),
+            revision(**some(turn=[1, 2, 5], withdrawn=[True, False], latest=[True]), **tool),
             revision(withdrawn=True, ranges=rng.choice([[[2, 3], [6, 9]], [[4, 99]], [[5, 2]], [3], []])),
             update("plan_update", plan=some(type=["items", "file"], entries=[steps])),
             update(rng.choice(["usage_update", "novel"]), **some(used=[1, 2], size=[9])),

@@ -12,6 +12,7 @@ from relay.agents.stdio.folders import FolderRecord, Folders
 from relay.agents.stdio.sweeper import Sweeper
 from relay.protocol.errors import RelayError
 from relay.protocol.work import SessionStatus, WorkerIdentity
+from relay.services import exports
 from relay.services.work import WorkService
 from relay.settings import Settings
 from relay.store.redis.address import embedded_password
@@ -131,6 +132,9 @@ async def test_an_erasure_is_not_complete_while_only_the_bucket_has_such_a_sessi
         await erase("bob:")
         with pytest.raises(RelayError, match=r"not complete.*ann:1.*relay archive restore"):
             await erase("ann:")
+        assert await exports.find_sessions(store, "", ["cy:*", "ann:"]) == []
+        with pytest.raises(RelayError, match=r"export is not complete.*ann:1"):
+            await exports.find_sessions(store, "", ["*"])
         assert await site.restore() == ["restored"]
         assert not site.redis.client.exists("relay:{*}:unrestored")
         await erase("ann:")

@@ -21,6 +21,7 @@ from tests.harness.processes import run_relay
 from tests.harness.record import add_turn, publish, rate, revision, said
 from tests.harness.streams import ask, chunk, ending, prompt
 from tests.harness.talking import Chat
+from tests.harness.waiting import eventually
 
 
 @pytest.fixture
@@ -97,6 +98,9 @@ async def test_a_person_is_exported_erased_and_imported_by_the_commands(site, se
     assert {each["sessionId"] for each in listed} == {chat.session, empty.session}
     assert list(map(type, changes_of(site.redis, chat.session)[-1].events)) == [SessionCreated, Action]
     wait_until_moved(site.redis, chat.session)
+    await eventually(
+        lambda: not any(site.redis.client.zmscore("relay:{*}:unarchived", [chat.session, empty.session]))
+    )
     again = site.http.get("/v1/export", params={"prefix": f"{session}:"}, headers=bearer())
     assert body_of(again.content) == body_of(file.read_bytes())
     await publish(chat, prompt("More"), ending())

@@ -152,9 +152,14 @@ function revise(items, params, { running, turn: runningTurn }, child) {
     if (item.type !== "update") return ["agent", "thought"].includes(item.type) && item.messageId === messageId;
     return /^agent_(message|thought)(_chunk)?$/.test(item.update.sessionUpdate) && item.update.messageId === messageId;
   };
+  const isTarget = (item, index) => index >= start && (ending < 0 || index < ending) && isNamed(item);
+  if (withdrawn === true && !isOfMessage && params.latest === true) {
+    const latest = items.findLastIndex(isTarget);
+    return items.filter((_, index) => index !== latest);
+  }
   const kinds = /* @__PURE__ */ new Set();
   return items.flatMap((item, index) => {
-    if (index < start || ending >= 0 && index >= ending || !isNamed(item)) return [item];
+    if (!isTarget(item, index)) return [item];
     if (withdrawn === true) return [];
     if (item.type === "update") {
       if (kinds.has(item.update.sessionUpdate)) return [];

@@ -1,7 +1,7 @@
 """The sessions that only the bucket has, as after `relay archive adopt`.
 
 The bucket files a session under the hash of its id, so it cannot be searched by prefix. A takeover therefore
-notes those ids in Redis, and an erasure looks there before it calls itself complete.
+notes those ids in Redis, and an export or an erasure looks there before it calls itself complete.
 """
 
 from relay.protocol.errors import RelayError
@@ -41,18 +41,18 @@ class Unrestored:
     async def forget(self, session: str) -> None:
         await self._connections.call("read", slot_of(self._key), ("ZREM", self._key, session))
 
-    async def require_none(self, prefix: str) -> None:
-        """Raises if the bucket has a session under the prefix that Redis lacks, or may have one."""
+    async def require_none(self, pattern: str, work: str) -> None:
+        """Raises if the bucket has a session of the pattern that Redis lacks, or may have one."""
         if await self._is_not_owner():
             raise RelayError("restore_needed", f"{Standing.NOT_OWNER.value}. {ADVICE}")
-        bounds = b"[" + prefix.encode(), b"(" + prefix.encode() + b"\xff"
+        bounds = b"[" + pattern.removesuffix("*").encode(), b"[" + pattern.encode().replace(b"*", b"\xff")
         command = ("ZRANGEBYLEX", self._key, *bounds, "LIMIT", 0, 1)
         while found := (await self._connections.call("read", slot_of(self._key), command))[0]:
             session = found[0].decode()
             if not self._bucket.url or await self._bucket.sizes(layout.home_of(session)):
                 detail = (
-                    f"the erasure is not complete, since the archive has sessions that Redis lacks, such as "
-                    f"{session!r}. The operator must run `relay archive restore`. Then erase again"
+                    f"the {work} is not complete, since the archive has sessions that Redis lacks, such as "
+                    f"{session!r}. The operator must run `relay archive restore`. Then try again"
                 )
                 raise RelayError("restore_needed", detail)
             await self.forget(session)

@@ -96,7 +96,7 @@ class Eraser:
             if time.monotonic() >= deadline:
                 break
         if place.stage == "done" and self._install.archives:
-            await self._unrestored.require_none(prefix)
+            await self._unrestored.require_none(f"{prefix}*", "erasure")
         return ErasureStep(deleted, place.archived, None if place.stage == "done" else _encode(place))
 
     async def _shards(self, prefix: str) -> tuple[list[int], str]:

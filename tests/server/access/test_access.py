@@ -238,6 +238,7 @@ def test_no_copy_export_or_erasure_crosses_a_tokens_sessions(guarded, session):
         assert copy(source, sessionId=target).status_code == 403
     assert [state(guarded, f"{name}x")[0] for name in (mine, theirs)] == [404, 404]
     assert copy(mine).json()["sessionId"].startswith(f"{session}:ann:")
+    assert copy(theirs, bearer()).json()["sessionId"].startswith(f"{session}:bob:")
     dear = {"sessionId": f"{mine}dear", "agent": "dear"}
     guarded.http.post("/v1/sessions", json=dear, headers=ann).raise_for_status()
     assert copy(dear["sessionId"], bearer(agents=["cheap"])).status_code == 403
