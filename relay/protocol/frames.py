@@ -215,6 +215,15 @@ def _key(request_id: Raw) -> str:
     return canonical.decode()
 
 
+def with_relay_flag(frame: bytes, name: str) -> bytes:
+    """The frame with that member of `params._meta.relay` set to true, and with all else as it was written."""
+    fields: dict[str, Any] = jsontext.members(frame)
+    params = jsontext.members(fields.get("params", b""))
+    meta = jsontext.members(params.get("_meta", b""))
+    ours = {**jsontext.members(meta.get("relay", b"")), name: True}
+    return msgspec.json.encode(fields | {"params": {**params, "_meta": {**meta, "relay": ours}}})
+
+
 def notification(method: str, params: Mapping[str, Any]) -> dict[str, Any]:
     return {"jsonrpc": "2.0", "method": method, "params": params}
 

@@ -9,7 +9,6 @@ no turn, ends none, and is no part of the parent's answer.
 import hashlib
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import Any
 
 import msgspec
 
@@ -95,11 +94,7 @@ def unflagged_session(frame: MarkedFrame) -> str | None:
 
 def flagged(frame: MarkedFrame) -> MarkedFrame:
     """The frame with the flag, and with all else as it was written."""
-    fields: dict[str, Any] = jsontext.members(frame.data)
-    params = jsontext.members(fields.get("params", b""))
-    meta = jsontext.members(params.get("_meta", b""))
-    ours = {**jsontext.members(meta.get("relay", b"")), "child": True}
-    data = msgspec.json.encode(fields | {"params": {**params, "_meta": {**meta, "relay": ours}}})
+    data = frames.with_relay_flag(frame.data, "child")
     if frame.mark == turns.ASK:  # Its note may suspend the turn.
         return msgspec.structs.replace(frame, data=data)
     return frames.parse(data, frames.NO_LIMITS)

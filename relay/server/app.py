@@ -15,6 +15,7 @@ from starlette.types import ASGIApp
 
 from relay.protocol.errors import RelayError
 from relay.protocol.names import BAD_NAME
+from relay.server import openai_errors
 from relay.server.access.check import Authorize
 from relay.server.replica import Replica
 from relay.server.responses import FAILED, problem
@@ -75,7 +76,13 @@ def _cors(origins: tuple[str, ...]) -> list[Middleware]:
         allow_headers=("*",),
         # With credentials and *, any site could use a visitor's cookie to read.
         allow_credentials="*" not in origins,
-        expose_headers=("Retry-After", "X-Request-Id", "X-Resumable-Stream-Id", "X-Session-Id"),
+        expose_headers=(
+            "Retry-After",
+            "X-Request-Id",
+            "X-Resumable-Stream-Id",
+            "X-Session-Id",
+            "X-Should-Retry",
+        ),
         max_age=7200,
     )
     return [cors]
@@ -88,8 +95,11 @@ async def _no_route(request: Request) -> Response:
     path = request.scope.get("raw_path", b"").lower()
     if b"/v1/sessions/" in path and (b"%2f" in path or b"/v1/sessions//" in path):
         return problem(RelayError("bad_request", f"a session id {BAD_NAME}"))
+    if openai_errors.PATH.encode() in path:
+        detail = "there is no such route. Of OpenAI's API, the relay has responses, conversations and models"
+        return openai_errors.openai_error(RelayError("not_found", detail))
     return problem(RelayError("not_found", "there is no such route"))
 
 
 async def _failed(request: Request, error: Exception) -> Response:
-    return problem(FAILED)
+    return (openai_errors.openai_error if openai_errors.PATH in request.scope["path"] else problem)(FAILED)

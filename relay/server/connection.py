@@ -54,16 +54,18 @@ class Connection(HttpToolsProtocol):
     _without_upgrade = b""
     _timer: asyncio.TimerHandle | None = None
 
+    @property
+    def can_write(self) -> bool:
+        return not (self.flow.write_paused or self.transport.is_closing())
+
     def try_write(self, data: bytes) -> bool:
         """Add to the running response without waking its task, if the socket's buffer is low.
 
         This bypasses all middleware, so it adds the chunked framing itself.
         """
-        transport = self.transport
-        if self.flow.write_paused or transport.is_closing():
-            return False
-        transport.write(self.wrap_body(data))
-        return True
+        if can_write := self.can_write:
+            self.transport.write(self.wrap_body(data))
+        return can_write
 
     def set_remaining_bytes(self, size: int) -> None:
         """Set the most that the stream has left to send. This stops uvicorn from chunking for HTTP/1.0."""

@@ -44,11 +44,10 @@ def problem_body(error: RelayError, request_id: str = "") -> bytes:
 
 
 def problem(error: RelayError, request_id: str = "") -> Response:
-    response = Response(
-        problem_body(error, request_id), status(error), PRIVATE_HEADERS, "application/problem+json"
-    )
-    if seconds := retry_after(error):
-        response.headers["Retry-After"] = str(seconds)
-    if error.code == "unauthorized":
-        response.headers["WWW-Authenticate"] = "Bearer"
-    return response
+    headers = PRIVATE_HEADERS | error_headers(error)
+    return Response(problem_body(error, request_id), status(error), headers, "application/problem+json")
+
+
+def error_headers(error: RelayError) -> dict[str, str]:
+    waiting = {"Retry-After": str(seconds)} if (seconds := retry_after(error)) else {}
+    return waiting | ({"WWW-Authenticate": "Bearer"} if error.code == "unauthorized" else {})

@@ -93,7 +93,7 @@ class SessionService:
     async def change_pool(self, session: str, agent: str, state: Session) -> None:
         """Give a session to another pool. The caller has found no answer in the log, as of `state`."""
         self._require("prompt", session)
-        for pool in (state.agent, agent):
+        for pool in filter(None, (state.agent, agent)):
             grants.require_agent(self._grant, pool)
         with self._audited("update", session, fields=["agent"], agent=agent) as actions:
             await self._log.change_pool(session, agent, int(state.tail), actions)

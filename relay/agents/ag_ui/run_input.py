@@ -66,17 +66,18 @@ def _of_answers(metas: list[Object], of_prompt: Object) -> tuple[Object, Object]
     for meta in metas:
         run = object_or_empty(meta.get(RUN_META)) or run
         if isinstance(sent := meta.get(INPUT_META), dict):
-            given = sent if AG_UI_META in meta else _from_use_chat(sent)
+            given = sent if AG_UI_META in meta else _from_other_client(sent)
     return run, given
 
 
 def _input_in(meta: Object) -> Object:
     """The tools, context and props in a prompt's `_meta`."""
-    return _from_use_chat(meta) if isinstance(member(meta, "relay", "aiSdk"), dict) else meta
+    is_foreign = any(isinstance(member(meta, "relay", name), dict) for name in ("aiSdk", "openai"))
+    return _from_other_client(meta) if is_foreign else meta
 
 
-def _from_use_chat(meta: Object) -> Object:
-    """`useChat`'s body goes in `forwardedProps`, but for members that have the form of AG-UI's own."""
+def _from_other_client(meta: Object) -> Object:
+    """What `useChat` or an OpenAI SDK has sent goes in `forwardedProps`, unless it has AG-UI's own form."""
     props = {name: value for name, value in meta.items() if name not in ("relay", *tracing.FIELDS)}
     tools, given = props.get("tools"), Object()
     if isinstance(tools, dict) and all(isinstance(each, dict) for each in tools.values()):

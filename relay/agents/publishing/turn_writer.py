@@ -168,6 +168,8 @@ class TurnWriter:
         """
         if not (asks := [frame for request in requests if (frame := self._prepare_request(request))]):
             raise RelayError("invalid_frame", "the filter has left no request to suspend the turn for")
+        for ask in asks[:-1]:  # A reader can then show them all together, with no wait for a further one.
+            ask.data = frames.with_relay_flag(ask.data, "more")
         lasts_ms = milliseconds(self._sender.settings.permission_timeout)
         asks[-1].note = notes.of_suspension(asks[-1].data, lasts_ms)
         self._has_ended = True

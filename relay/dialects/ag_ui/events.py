@@ -92,7 +92,6 @@ class Run(NamedTuple):
 class RunEncoder(TurnEncoder):
     name = "ag-ui"
     answerable_methods = (PERMISSION, ELICITATION)
-    shares_deltas = True
 
     def __init__(
         self,

@@ -61,7 +61,6 @@ class ChunkEncoder(TurnEncoder):
     name = "ai-sdk"
     answerable_methods = (PERMISSION,)
     trailer = b"data: [DONE]\n\n"
-    shares_deltas = True
 
     def __init__(
         self,

@@ -6,6 +6,7 @@ response. `: again` comes before an error that only means that this connection h
 
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from functools import partial
+from typing import cast
 
 import msgspec
 
@@ -27,21 +28,16 @@ Fill = Callable[[bytes], AsyncGenerator[bytes]]
 """Gives the bytes of events with their placeholders filled from the log."""
 
 
-class _DeltaEncoder(msgspec.Struct, frozen=True):
-    """Encodes chunks that differ from the previous chunk only in their text, without parsing them.
-
-    The bytes are those of `unnamed_events`. Readers of the same text have equal instances, so a batch is
-    encoded once for all of them.
-    """
+class _Chunks(msgspec.Struct, frozen=True):
+    """Finds the text of chunks that differ from the previous chunk in nothing else, without parsing them."""
 
     before_text: bytes
     after_text: bytes
-    event_head: bytes
 
-    def __call__(self, entries: Sequence[Entry], /) -> bytes:
-        """Returns no bytes unless every entry is such a chunk."""
-        before, after, head = self.before_text, self.after_text, self.event_head
-        start, end, out = len(before) - 1, 1 - len(after), []
+    def texts(self, entries: Sequence[Entry]) -> list[bytes]:
+        """Each entry's text as a JSON string, or none at all unless every entry is such a chunk."""
+        before, after = self.before_text, self.after_text
+        start, end, texts = len(before) - 1, 1 - len(after), []
         for entry in entries:
             frame = entry.frame
             text = frame[start:end]
@@ -51,9 +47,24 @@ class _DeltaEncoder(msgspec.Struct, frozen=True):
                 and frame.endswith(after)
                 and jsontext.is_string(text)
             ):
-                return b""
-            out.append(b"%b%b}\nid: %b\n\n" % (head, text, encode_position(entry.position)))
-        return b"".join(out)
+                return []
+            texts.append(text)
+        return texts
+
+
+class _SharedDeltas(_Chunks, frozen=True):
+    """Gives the bytes of `unnamed_events` for such chunks, or else no bytes.
+
+    Readers of the same text have equal instances, so a batch is encoded once for all of them.
+    """
+
+    event_head: bytes
+
+    def __call__(self, entries: Sequence[Entry], /) -> bytes:
+        head, pairs = self.event_head, zip(self.texts(entries), entries, strict=False)
+        return b"".join(
+            [b"%b%b}\nid: %b\n\n" % (head, text, encode_position(each.position)) for text, each in pairs]
+        )
 
 
 class TurnDialect:
@@ -70,7 +81,8 @@ class TurnDialect:
         self._encoder, self._gate = encoder, RequestGate(encoder.answerable_methods)
         self._cursor, self._has_opened = cursor, resumed
         self._fill = fill
-        self._deltas: _DeltaEncoder | None = None
+        self._chunks: _Chunks | None = None
+        """Set while the last entry was a chunk of text that more may follow."""
 
     def skip(self, entries: Iterable[Entry]) -> Steps[None]:
         """Take the folded entries through the cursor, in place of reading the turn from its start."""
@@ -86,7 +98,15 @@ class TurnDialect:
         return HEARTBEAT
 
     def shared_encoder(self) -> Encoder | None:
-        return self._deltas if self._has_opened and not self._gate.pending else None
+        is_shared = isinstance(self._chunks, _SharedDeltas) and self._has_opened and not self._gate.pending
+        return cast(_SharedDeltas, self._chunks) if is_shared else None
+
+    def encode_live(self, batch: Batch) -> bytes:
+        """If the encoder shares no deltas: what `encode` would give for a batch that only adds to a text."""
+        is_ready = self._has_opened and not self._gate.pending and batch.prev >= self._cursor
+        if is_ready and self._chunks and (texts := self._chunks.texts(batch.entries)):
+            return self._encoder.serialize_deltas(texts) or HEARTBEAT  # No bytes would mean "not taken".
+        return b""
 
     def encode(self, events: Sequence[Event]) -> Iterable[Piece]:
         for event in events:
@@ -125,14 +145,13 @@ class TurnDialect:
             return []
         encoder = self._encoder
         is_skipped = entry.position <= self._cursor and entry.mark != turns.END
-        if self._deltas and (self._has_opened or is_skipped) and (data := self._deltas([entry])):
-            return [] if is_skipped else [data]
+        if (chunks := self._chunks) and (self._has_opened or is_skipped) and (texts := chunks.texts([entry])):
+            if is_skipped:
+                return []
+            return [chunks([entry]) if isinstance(chunks, _SharedDeltas) else encoder.serialize_deltas(texts)]
         opening = [] if is_skipped else self._open_once()
         events = encoder.encode(entry, is_pending=self._gate.is_pending(entry))
-        self._deltas = None
-        if encoder.shares_deltas and encoder.delta_template and (around := around_text(entry.frame)):
-            head = b'data: %b,"delta":' % jsontext.dumps(encoder.delta_template)[:-1]
-            self._deltas = _DeltaEncoder(*around, head)
+        self._chunks = self._chunks_like(entry)
         if is_skipped:
             return []
         if encoder.ends_response(entry):
@@ -140,6 +159,14 @@ class TurnDialect:
         if opening and events:
             return [encoder.serialize(opening, None), encoder.serialize(events, entry.position)]
         return [encoder.serialize(opening + events, entry.position)]
+
+    def _chunks_like(self, entry: Entry) -> _Chunks | None:
+        encoder = self._encoder
+        if not (encoder.delta_template and (around := around_text(entry.frame))):
+            return None
+        if not encoder.shares_deltas:
+            return _Chunks(*around)
+        return _SharedDeltas(*around, b'data: %b,"delta":' % jsontext.dumps(encoder.delta_template)[:-1])
 
     def _encode_notice(self, event: Event) -> bytes:
         match event:

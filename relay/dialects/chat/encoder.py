@@ -58,10 +58,10 @@ class TurnEncoder(ABC):
     """The methods of the agent's requests that this protocol's clients can answer."""
     trailer = b""
     """The bytes that follow a response's last event."""
-    shares_deltas = False
-    """Whether further chunks of an open text may bypass the encoder and be encoded once for all readers.
+    shares_deltas = True
+    """Further chunks of an open text bypass `encode`. Whether all readers get equal bytes for them.
 
-    Sharing is far cheaper, but correct only if the subclass keeps `serialize` and never needs a whole text.
+    A subclass that numbers its events or needs a whole text turns this off, and has `serialize_deltas`.
     """
 
     def __init__(self, turn: int) -> None:
@@ -142,7 +142,7 @@ class TurnEncoder(ABC):
         return self.encode_content(message, blocks_in(update.get("content")), is_chunk=True)
 
     def _forget(self, item: Item | None) -> None:
-        if isinstance(item, MessageItem) and (self.shares_deltas or item.type == "user"):
+        if isinstance(item, MessageItem):
             item.replace([])
         elif isinstance(item, ToolItem) and item.is_over:
             item.content, item.raw_output = [], None
@@ -157,6 +157,10 @@ class TurnEncoder(ABC):
         for the events that the client has.
         """
         return unnamed_events(events, position)
+
+    def serialize_deltas(self, deltas: Sequence[bytes]) -> bytes:
+        """The SSE bytes for further chunks of the text of `delta_template`. Each is a JSON string."""
+        raise NotImplementedError
 
     def ends_response(self, entry: Entry) -> bool:
         """Whether the response ends after this entry's events.
@@ -185,9 +189,12 @@ class TurnEncoder(ABC):
                     starting, template = self.start_text(message)
                     events += starting
                     self._texts.open(message, self.child, template)
-                events.append(template | {"delta": block["text"]})
+                events.append(self.encode_delta(template, block["text"]))
                 self.delta_template = template if is_chunk and len(blocks) == 1 else None
         return events
+
+    def encode_delta(self, template: Object, delta: str) -> Object:
+        return template | {"delta": delta}
 
     def _encode_tool_in_request(self, request: Object, offset: int) -> Events:
         """A permission request may be the first frame to mention its tool call, or the call's input."""

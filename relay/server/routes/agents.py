@@ -59,7 +59,7 @@ class PoolList(Struct):
     errors=["unavailable"],
 )
 async def index(call: Call) -> Response:
-    names = await _usable_pools(call)
+    names = await usable_pools(call)
     return json_response(PoolList(await for_each(names, lambda name: _document(call, name))))
 
 
@@ -101,14 +101,14 @@ async def require_served(call: Call, name: str) -> None:
         ):
             return
         await asyncio.sleep(_STARTING_SECONDS / _STARTING_POLLS)
-    names = await _usable_pools(call)
+    names = await usable_pools(call)
     listed = ", ".join(names[:_MOST_NAMED]) + (" and others" if len(names) > _MOST_NAMED else "")
     advice = "Start a worker for it, or declare it with `relay serve --pool` if it is scaled to zero"
     others = f"The pools are: {listed}" if names else "There is no pool yet"
     raise RelayError("unknown_pool", f"no worker has served the pool {name!r}. {others}. {advice}")
 
 
-async def _usable_pools(call: Call) -> list[str]:
+async def usable_pools(call: Call) -> list[str]:
     pools, covered = call.replica.store.queue.pools, call.grant.agents
     if covered is None:
         return sorted(await pools.known())

@@ -22,6 +22,7 @@ from relay.protocol.conversation.folded import FoldedTurn
 from relay.protocol.errors import RelayError, status
 from relay.protocol.names import check_name
 from relay.protocol.reads.reading import Reading
+from relay.server import openai_errors
 from relay.server.long_response import LongResponse
 from relay.server.replica import Replica
 from relay.server.responses import problem
@@ -258,7 +259,8 @@ class Endpoint:
         if (chosen := self._methods.get(scope["method"])) is None:
             allowed = ", ".join(self._methods)
             request_id = Call(replica, scope, receive).request_id
-            refusal = problem(RelayError("method_not_allowed", f"this path takes {allowed}"), request_id)
+            form = openai_errors.openai_error if self._path.startswith(openai_errors.PATH) else problem
+            refusal = form(RelayError("method_not_allowed", f"this path takes {allowed}"), request_id)
             refusal.headers["Allow"] = allowed
             return await refusal(scope, receive, send)
         operation = chosen if isinstance(chosen, Operation) else chosen(scope)

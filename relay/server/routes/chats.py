@@ -19,12 +19,14 @@ from relay.protocol import jsontext, names, turns
 from relay.protocol.conversation.folded import FoldedTurn
 from relay.protocol.conversation.items import Object, object_or_empty
 from relay.protocol.errors import RelayError
+from relay.protocol.offsets import Position
 from relay.protocol.reads.entries import Session
 from relay.protocol.reads.reading import OneTurn, Reading
 from relay.protocol.schema import JsonObject, Timestamp, doc
 from relay.protocol.turns import Phase
 from relay.protocol.writes import imports
 from relay.protocol.writes.appends import Ack
+from relay.protocol.writes.client_frames import IfRunning
 from relay.server.responses import json_response
 from relay.server.routes import agents, parameters
 from relay.server.routes.calls import Call
@@ -88,15 +90,18 @@ class ImportBody(Struct, forbid_unknown_fields=True):
 
 
 class Chat:
-    def __init__(self, call: Call, chat: object, idempotency: IdempotencyKey | None = None) -> None:
-        """Clients make up their chat ids. An id that the credential does not cover goes under its prefix."""
+    def __init__(
+        self, call: Call, chat: object, idempotency: IdempotencyKey | None = None, *, agent: str | None = None
+    ) -> None:
+        """Clients make up their chat ids. An id that the credential does not cover goes under its prefix.
+
+        Without `agent`, the route's path names the pool.
+        """
         self.call, self._store, self._idempotency = call, call.replica.store, idempotency
-        self.agent = names.check_name(call.scope["path_params"]["agent"], "an agent's name")
+        agent = call.scope["path_params"]["agent"] if agent is None else agent
+        self.agent = names.check_name(agent, "an agent's name")
         grants.require_agent(call.grant, self.agent)
-        chat = names.check_name(chat, "a chat's id")
-        call.enter(
-            chat if names.matches(call.grant.sessions, chat) else grants.first_prefix(call.grant) + chat
-        )
+        call.enter(session_of_chat(call, chat))
         self.session, self.pager = call.session, self._store.log.pager(call.session)
         self.resumed = parameters.last_event_id(call)
 
@@ -189,8 +194,9 @@ class Chat:
         meta: Mapping[str, object],
         parent: int | None,
         kept: Mapping[str, object] | None = None,
+        if_running: IfRunning = "interrupt",
     ) -> Ack:
-        """Send a prompt that interrupts: a user who writes again no longer wants the open turn.
+        """Send a prompt. By default it interrupts: a user who writes again no longer wants the open turn.
 
         That holds whether the turn is running or waits for an approval. `meta` is for the agent. `kept` goes
         in `_meta.relay`, and has what the dialect needs to give the request back as it was sent.
@@ -206,7 +212,7 @@ class Chat:
             self._idempotency,
             {jsontext.well_formed(name): jsontext.raw(value) for name, value in meta.items()},
             parent=parent,
-            if_running="interrupt",
+            if_running=if_running,
             message={name: jsontext.raw(value) for name, value in known.items() if value is not None},
         )
 
@@ -268,18 +274,32 @@ class Chat:
         """The encoder's turn, after Last-Event-ID, or else after the part that the client has `seen`."""
         if self.resumed and await self.resumed_turn() != encoder.turn:
             raise RelayError("unknown_turn", "Last-Event-ID is no place in this turn; load the chat again")
-        after = seen.after if seen else (await self.pager.before(encoder.turn))[0]
-        start = seen.last if seen and seen.last <= (self.resumed or seen.last) else 0
         fill = fill or partial(self._store.log.conversations.fill, self.session)
-        dialect = TurnDialect(encoder, fill, self.resumed or start, resumed=bool(self.resumed))
-        if seen and start:
-            async with self._store.log.conversations.room_for([seen]):
-                await paced(dialect.skip(seen.entries))
-        reading = Reading(start, "turn", only=OneTurn(encoder.turn, after))
-        streams = self.call.replica.streams
-        subscription = ChatSubscription(streams, self.session, reading, dialect.has_pending_requests)
+        subscription, dialect = await follow_turn(self.call, encoder, seen, fill, self.resumed)
         headers = [*headers, (b"x-session-id", quote(self.session, safe=":").encode())]
         return self.call.stream(subscription, dialect, StreamOptions(headers))
+
+
+def session_of_chat(call: Call, chat: object) -> str:
+    name = names.check_name(chat, "a chat's id")
+    return name if names.matches(call.grant.sessions, name) else grants.first_prefix(call.grant) + name
+
+
+async def follow_turn(
+    call: Call, encoder: TurnEncoder, seen: FoldedTurn | None, fill: Fill, resumed: Position | None = None
+) -> tuple[ChatSubscription, TurnDialect]:
+    """What a response needs in order to send the encoder's turn, after `resumed` or else after `seen`."""
+    log = call.replica.store.log
+    after = seen.after if seen else (await log.pager(call.session).before(encoder.turn))[0]
+    start = seen.last if seen and seen.last <= (resumed or seen.last) else 0
+    dialect = TurnDialect(encoder, fill, resumed or start, resumed=bool(resumed))
+    if seen and start:
+        async with log.conversations.room_for([seen]):
+            await paced(dialect.skip(seen.entries))
+    reading = Reading(start, "turn", only=OneTurn(encoder.turn, after))
+    return ChatSubscription(
+        call.replica.streams, call.session, reading, dialect.has_pending_requests
+    ), dialect
 
 
 async def parse_request(

@@ -196,14 +196,14 @@ def _error_responses(route: Route) -> dict[int, Returns]:
         *route.docs.get("errors", ()),
     ]
     meanings = dict((each, _MEANINGS[each]) if isinstance(each, str) else each for each in errors)
-    responses = {}
+    responses, content = {}, route.docs.get("error_content", {PROBLEM: Problem})
     for status in {STATUS[code] for code in meanings}:
         codes = [code for code in meanings if STATUS[code] == status]
         headers: dict[str, object] = {"WWW-Authenticate": str} if status == 401 else {}
         if status in (429, 503, 507):
             headers["Retry-After"] = Annotated[int, doc("Seconds to wait before trying again.")]
         description = " ".join(f"`{code}`: {meanings[code]}." for code in codes)
-        responses[status] = Returns(description, {PROBLEM: Problem}, headers)
+        responses[status] = Returns(description, content, headers)
     return responses
 
 

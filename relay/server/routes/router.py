@@ -33,7 +33,15 @@ WRITE_ERRORS = (*READ_ERRORS, "bare_session")
 
 Method = Literal["GET", "POST", "PUT", "PATCH", "DELETE"]
 Tag = Literal[
-    "Reading", "Publishing", "Talking back", "Working", "Front ends", "DataWorks", "Browser", "Operating"
+    "Reading",
+    "Publishing",
+    "Talking back",
+    "Working",
+    "Front ends",
+    "OpenAI",
+    "DataWorks",
+    "Browser",
+    "Operating",
 ]
 Content = Mapping[str, object]
 """The type of a body, for each media type that it may have."""
@@ -64,6 +72,8 @@ class Docs(TypedDict, total=False):
     responses: Required[Mapping[int, Returns]]
     errors: Sequence[str | tuple[str, str]]
     """Error codes, beyond those of the access check. A pair gives a code a meaning for this route alone."""
+    error_content: Content
+    """The body of a refusal, if that is no problem document."""
     accepts_signature: bool
 
 

@@ -21,7 +21,6 @@ from relay.server.streaming.broadcast import MAX_WRITE_BYTES, WireFormat, Write
 from relay.server.streaming.streams import Streams
 
 _HEADERS = (
-    (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache, no-transform"),
     (b"x-accel-buffering", b"no"),
 )
@@ -35,6 +34,13 @@ class StreamOptions:
     """What a route may choose about the HTTP side of its stream."""
 
     headers: Sequence[tuple[bytes, bytes]] = ()
+    media_type: bytes = b"text/event-stream; charset=utf-8"
+    heartbeat: bytes = HEARTBEAT
+    encode_live: Callable[[Batch], bytes] | None = None
+    """Stands in for a dialect's `shared_encoder` where each reader gets bytes of its own.
+
+    If it returns any, it has moved the dialect past the batch, and they are written.
+    """
     max_silence: float = math.inf
     """The most seconds that the client can wait for a heartbeat."""
     gzip: bool = False
@@ -120,7 +126,7 @@ class Sink(Generic[_Event]):
             await self._write(pieces)
 
     async def send_heartbeat(self) -> None:
-        await self._write([HEARTBEAT])
+        await self._write([self._options.heartbeat])
 
     async def finish(self) -> None:
         """End the response. One that has not started becomes a 204."""
@@ -137,6 +143,10 @@ class Sink(Generic[_Event]):
     # Feeds and timers call these methods, which never wait. Only `abort` may interrupt a write.
 
     def try_send(self, batch: Batch) -> int:
+        if encode_live := self._options.encode_live:
+            is_writable = self._connection is not None and not self._is_head and self._connection.can_write
+            data = encode_live(batch) if is_writable else b""
+            return len(data) if data and self._try_write(data) else 0
         if self._gzip or not (encode := self._dialect.shared_encoder()):
             return 0
         data = batch.encoded(encode)
@@ -145,7 +155,7 @@ class Sink(Generic[_Event]):
         return len(data) if data and self._try_write(data) else 0
 
     def try_send_heartbeat(self) -> bool:
-        return not self._gzip and self._try_write(HEARTBEAT)
+        return not self._gzip and self._try_write(self._options.heartbeat)
 
     def broadcast_target(self, on_full: Callable[[], None]) -> tuple[WireFormat, Write] | None:
         connection, encode = self._connection, self._dialect.shared_encoder()
@@ -164,7 +174,11 @@ class Sink(Generic[_Event]):
 
     async def _start(self, *, close_connection: bool) -> None:
         self.has_started = True
-        headers = [*_HEADERS, (b"x-request-id", self._request_id.encode())]
+        headers = [
+            (b"content-type", self._options.media_type),
+            *_HEADERS,
+            (b"x-request-id", self._request_id.encode()),
+        ]
         headers += [*(_GZIP_HEADERS if self._gzip else ()), *self._options.headers]
         if self._connection:
             self._connection.start_stream()

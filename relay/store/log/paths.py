@@ -86,6 +86,11 @@ class Paths:
         self._note_read(folded)
         return folded
 
+    async def revised(self, turn: int) -> FoldedTurn:
+        """One turn, with the revisions of it that the turns to its latest descendant have made."""
+        path = await self._walk(self.tree.latest_descendant(turn), ALL_TURNS, stop=turn)
+        return _revised(path[:1], path[1:])[0]
+
     async def has_turn(self, turn: int) -> bool:
         if known := self._turns.start_if_cached(turn):
             return known.has_start
