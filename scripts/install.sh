@@ -79,11 +79,13 @@ chat_kits() {
     ai@7.0.187 react@19 react-test-renderer@19
 }
 
+openai_sdks() { npm_packages openai --ignore-scripts openai@7.82.1 @openai/agents@0.20.0 zod@4; }
+
 system_tools() {
   redis
   debian curl git jq openssl haproxy nginx-light libnginx-mod-nchan prometheus chromium firefox-esr
   command -v npm >/dev/null || debian nodejs npm
-  chat_kits &
+  { chat_kits && openai_sdks; } &
   local kits=$!
   node_tools
   example

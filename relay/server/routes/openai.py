@@ -124,7 +124,7 @@ async def create(call: Call) -> ASGIApp:
 
 
 class RetrieveQuery(Struct):
-    stream: bool = False
+    stream: Annotated[bool, doc("Answer with its events, from the first.")] = False
     starting_after: Annotated[
         Annotated[int, Meta(ge=0)] | None, doc("Stream only the events after this `sequence_number`.")
     ] = None

@@ -4,6 +4,7 @@ import uuid
 
 import pytest
 
+from relay.dialects.openai.ids import ResponseId
 from relay.server.routes.dataworks import ACTIONS
 from relay.server.routes.table import ROUTES
 from tests.harness.credentials import ALL_SCOPES, OTHER_SECRET, SECRET, bearer, token
@@ -84,6 +85,20 @@ RECORD = {
     ("GET", "/v1/export"): "read admin",
     ("HEAD", "/v1/export"): "read admin",
 }
+# tests/dialects/chat/test_openai.py shows that these keep to a token's sessions.
+OPENAI = {
+    ("POST", "/v1/openai/responses"): "prompt",
+    ("POST", "/v1/openai/responses/{response}/cancel"): "prompt",
+    ("POST", "/v1/openai/conversations"): "prompt",
+    **{
+        (method, f"/v1/openai/{path}"): "read"
+        for method in ("GET", "HEAD")
+        for path in (
+            *("responses/{response}", "responses/{response}/input_items", "models"),
+            *("conversations/{conversation}", "conversations/{conversation}/items"),
+        )
+    },
+}
 POOLS = {(method, path) for method in ("GET", "HEAD") for path in ("/v1/agents", "/v1/agents/{agent}")}
 PUBLIC = {
     "/healthz": "/healthz",
@@ -137,7 +152,7 @@ def test_the_table_has_every_route_and_action():
     routes |= {("action", name) for name in ACTIONS}
     # test_work_access.py has the workers' routes, and test_batched_appends.py has /v1/frames.
     routes = {route for route in routes if "/work/" not in route[1]} - {("POST", "/v1/frames")}
-    assert routes - CHATS.keys() - FILES.keys() - RECORD.keys() - POOLS == GUARDED.keys() | {
+    assert routes - CHATS.keys() - FILES.keys() - RECORD.keys() - OPENAI.keys() - POOLS == GUARDED.keys() | {
         (method, path) for path in PUBLIC for method in ("GET", "HEAD")
     }
 
@@ -249,6 +264,20 @@ def test_no_copy_export_or_erasure_crosses_a_tokens_sessions(guarded, session):
     own = {"prefix": mine.rpartition(":")[0] + ":"}
     erased = guarded.http.delete("/v1/sessions", params=own, headers=ann).json()
     assert (erased["deleted"], state(guarded, mine)[0], state(guarded, theirs)[0]) == (3, 410, 200)
+
+
+@pytest.mark.parametrize("route", OPENAI, ids=" ".join)
+def test_only_the_right_token_gets_into_openais_routes(guarded, route, session):
+    response = ResponseId(session, append(guarded, session, prompt("Hi"), headers=bearer())["turn"])
+    append(guarded, session, ending(), headers=bearer())
+    scope, url = OPENAI[route], route[1].format(response=response, conversation=session)
+
+    def status(headers):
+        return guarded.http.request(route[0], url, headers=headers).status_code
+
+    assert [status(each) for each in ({}, bearer(ttl=-1), bearer(key=OTHER_SECRET))] == [401] * 3
+    assert status(bearer(ALL_SCOPES.replace(scope, ""))) == 403
+    assert status(bearer(scope)) == (400 if url.endswith("responses") else 200)
 
 
 def test_a_cookie_cannot_start_an_ag_ui_run(guarded, session):
