@@ -5,7 +5,7 @@ import asyncio
 from benchmarks import frames
 from benchmarks.readers import until, watching
 from benchmarks.results import percentile
-from benchmarks.systems import AgUi, AiSdk, Baseline, Nchan, Relay
+from benchmarks.systems import AgUi, AiSdk, Baseline, Nchan, OpenAi, Relay
 from benchmarks.writers import ByPost, ByPublisher, ByXadd, Writer
 
 WARM_SECONDS, SECONDS = 1, 4
@@ -51,7 +51,7 @@ async def dialects(results, rounds):
     """The chat dialects beside the native one: 100 sessions at 2,000 frames/s, and 1,000 readers of one."""
     for _ in range(rounds):
         for title, sessions, readers, rate in (("tokens", 100, 1, 2000), ("fan-out", 1, 1000, 30)):
-            for name, kind in (("native", Relay), ("AI SDK", AiSdk), ("AG-UI", AgUi)):
+            for name, kind in (("native", Relay), ("AI SDK", AiSdk), ("AG-UI", AgUi), ("OpenAI", OpenAi)):
                 with kind() as system:
                     measures = await deliver(system, ByPublisher, sessions, readers, rate)
                 results.add(f"Dialects, {title}", name, measures)

@@ -11,6 +11,7 @@ from urllib.parse import urlencode
 import httpx
 import psutil
 
+from relay.dialects.openai.ids import ResponseId
 from relay.server.access.tokens import mint
 from relay.settings import Settings
 from tests.harness.processes import Process, Stack, accepts, free_port
@@ -117,6 +118,16 @@ class AgUi(Relay):
         body = b'{"threadId":"%b"}' % session.encode()
         headers = {"Content-Length": str(len(body)), **self.authorization("read", session)}
         return request("POST", "/v1/ag-ui/any", self.port, headers) + b"\r\n" + body
+
+
+class OpenAi(Relay):
+    """Its readers stream the running turn's response."""
+
+    def reading(self, session):
+        headers = self.authorization("read", session)
+        turn = self.replica.http.get(f"/v1/sessions/{session}", headers=headers).json()["turn"]
+        path = f"/v1/openai/responses/{ResponseId(session, turn)}?stream=true"
+        return request("GET", path, self.port, headers) + b"\r\n"
 
 
 def _stores(url):

@@ -46,7 +46,7 @@ AT_MOST = [
     ("Fan-out: CPU, times Nchan's", 0.9, (FANOUT, "relay", CPU), (FANOUT, "Nchan", CPU)),
     *((f"{name}, {work}: CPU, times native", 1.5, (f"Dialects, {work}", name, CPU),
        (f"Dialects, {work}", "native", CPU))
-      for name in ("AI SDK", "AG-UI") for work in ("tokens", "fan-out")),
+      for name in ("AI SDK", "AG-UI", "OpenAI") for work in ("tokens", "fan-out")),
     ("Idle: memory, times Nchan's", 1, (IDLE, "relay", "KiB/reader"), (IDLE, "Nchan", "KiB/reader")),
     ("Idle: % of a core", 2, (IDLE, "relay", "% of a core")),
     ("5,000 readers reconnect: all live, s", 5, (RECONNECT, "relay", "all live, s")),

@@ -1,7 +1,9 @@
 """The Responses API through OpenAI's other kits, over an AI SDK route, and while processes are replaced."""
 
+import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,7 +13,7 @@ from tests.harness.fronts import start_endpoint, start_shop
 from tests.harness.processes import clean_env
 from tests.harness.responses import events_of, outline, sdk
 from tests.harness.talking import new_pool, start_worker
-from tests.harness.tools import installed, need
+from tests.harness.tools import ROOT, installed, need
 from tests.harness.waiting import PATIENCE
 
 HARNESS = Path(responses.__file__).parent
@@ -92,3 +94,15 @@ async def test_an_approval_outlasts_every_process(stack, tmp_path):
         done = await client.responses.create(input=[answer], previous_response_id=asking.id)
     assert outline(done) == [("mcp_call", "refund"), ("message", "Done.")]
     assert (tmp_path / "paid").read_text() == "refunded\n"
+
+
+@pytest.mark.slow
+def test_the_guide(relay, shops):
+    page = (ROOT / "docs/how-to/openai-sdk.md").read_text()
+    code = "\n".join(re.findall(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL))
+    code = code.replace("http://127.0.0.1:8750", relay.url).replace('"demo"', repr(shops("python")))
+    env = clean_env(OPENAI_AGENTS_DISABLE_TRACING="1", OPENAI_API_KEY="not-a-key", no_proxy="*")
+    done = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, env=env, timeout=PATIENCE * 2
+    )
+    assert done.stdout.splitlines() == ["Hello", "Hello > Tell me more", "completed", "Hello"], done.stderr
