@@ -177,6 +177,7 @@ async def test_a_work_token_opens_no_other_route(guarded):
     chat, _ = await prompted(guarded, pool := new_pool())
     headers = bearer("work", agents=[pool]) | {"x-acs-action": "LoadAgentSession"}
     values = {"id": chat.session, "chat": chat.session, "agent": pool, "prompt": "p", "file": "0" * 32}
+    values |= {"turn": 1, "response": "resp_1", "conversation": chat.session}
     for path, methods in ROUTES.items():
         for method, operation in methods.items():
             if "/work/" not in path and getattr(operation, "scope", "") != "public":
