@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo example test test-all lint tools bench chaos planted-bugs coding-agent lock redis
+.PHONY: demo example test test-all lint tools bench chaos planted-bugs coding-agent real-model lock redis
 
 demo: .venv/installed redis
 	$(BIN)/relay demo $(ARGS)
@@ -48,6 +48,11 @@ planted-bugs: .venv/developing
 coding-agent: .venv/developing
 	scripts/install.sh coding-agent
 	$(BIN)/pytest tests/coding_agent.py $(ARGS)
+
+# A small real model in Ollama and in llama.cpp, through the viewer and OpenAI's SDK. It is a large download too.
+real-model: .venv/developing
+	scripts/install.sh real-model
+	$(BIN)/pytest tests/real_model.py $(ARGS)
 
 redis:
 	@scripts/install.sh redis

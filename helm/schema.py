@@ -14,9 +14,11 @@ NOT_BY_VALUE = {
     *("port", "metrics_port", "data_dir", "url", "token", "token_file", "archive"),
     *("webhook", "webhook_secret", "webhook_secret_file"),
     *("ag_ui", "ag_ui_headers", "ag_ui_headers_file", "ai_sdk", "ai_sdk_headers", "ai_sdk_headers_file"),
+    *("openai", "openai_api_key", "openai_api_key_file", "openai_headers", "openai_headers_file"),
+    "instructions",
 }
 
-ENDPOINTS = ("agUi", "aiSdk")
+ENDPOINTS = ("agUi", "aiSdk", "openai")
 
 TEXT, SWITCH, MAPPING = {"type": "string"}, {"type": "boolean"}, {"type": "object"}
 FILLED, EMPTY = {"type": "string", "minLength": 1}, {"const": ""}
@@ -70,6 +72,7 @@ IMAGE = only(
     "repository", repository=FILLED, tag=TEXT, pullPolicy={"enum": ["Always", "IfNotPresent", "Never"]}
 )
 SECRET = only("existingSecret", "key", existingSecret=TEXT, key=FILLED)
+ENDPOINT = {"url": matching("^https?://[^@]+$"), "headers": SECRET}
 POOL_NAME = matching("^[a-z0-9]([-a-z0-9]{0,38}[a-z0-9])?$")
 WORKER_KEYS = only(existingSecret=TEXT, key=FILLED)
 RESOURCES = only(requests=MAPPING, limits=MAPPING, claims=OBJECTS)
@@ -139,7 +142,9 @@ VALUES = only(
         "type": "array",
         "items": only(
             "name",
-            **dict.fromkeys(ENDPOINTS, only("url", url=matching("^https?://[^@]+$"), headers=SECRET)),
+            agUi=only("url", **ENDPOINT),
+            aiSdk=only("url", **ENDPOINT),
+            openai=only("url", **ENDPOINT, apiKey=SECRET, instructions=TEXT),
             name=POOL_NAME,
             keys=WORKER_KEYS,
             persistence=only("storage", storage=QUANTITY, storageClass=TEXT),

@@ -236,9 +236,9 @@ class Settings:
         7200.0, "worker", "Longest that workers run a turn. Suspended time does not count.", "SECONDS")
     permission_timeout: float = _setting(
         1800.0, "worker", "How long a turn waits for the answer to a request.", "SECONDS")
-    retries: int = _setting(
-        0, "worker", "How often another worker takes over a turn whose worker was lost. What was running "
-        "then runs again.", "N", least=0, most=100)
+    retries: int | None = _setting(
+        None, "worker", "How often another worker takes over a turn whose worker was lost. What was running "
+        "then runs again. Without it, 2 with --openai and otherwise 0.", "N", kind=int, least=0, most=100)
     worker_drain_seconds: float | None = _setting(
         None, "worker", "How long running turns may go on after SIGTERM. Without it, as long as a turn may "
         "run.", "SECONDS", kind=float, least=0)
@@ -251,7 +251,7 @@ class Settings:
     auth_method: str = _setting(
         "", "worker", "How a stdio agent signs in, if it wants to and offers several ways.", "ID")
     config: tuple[str, ...] = _setting(
-        (), "worker", "Value of a stdio agent's option, unless a session has chosen another.", "ID=VALUE")
+        (), "worker", "Value of an agent's option, unless a session has chosen another.", "ID=VALUE")
     allow_config: tuple[str, ...] = _setting(
         (), "worker", "Option, or one value of it, that clients may choose. Without it, only the model "
         "and the thought level.", "ID[=VALUE]")
@@ -286,6 +286,28 @@ class Settings:
     history_turns: int | None = _setting(
         None, "worker", "Most earlier turns that an endpoint is given. By default it gets them all.", "N",
         kind=int, least=0)
+
+    openai: str = _setting(
+        "", "model", "Base URL of a Chat Completions server, whose models are the agent.", "URL", secret=True)
+    openai_api_key: str = _setting(
+        "", "model", "Key for that server.", "KEY", secret=True, env="OPENAI_API_KEY")
+    openai_api_key_file: str = _setting(
+        "", "model", "File that holds that key. It wins over the variable.", "FILE")
+    openai_headers: str = _setting(
+        "", "model", "More headers for that server, as `Name: value`, one a line.", "TEXT", secret=True)
+    openai_headers_file: str = _setting(
+        "", "model", "File that holds those headers.", "FILE")
+    openai_identity: bool = _setting(
+        False, "model", "Tell that server who is asking, in the Relay-* headers.")
+    openai_image_urls: bool = _setting(
+        False, "model", "Pass on an image's URL, so that any user can have that server fetch an address.")
+    instructions: str = _setting(
+        "", "model", "The model's system prompt.", "TEXT")
+    instructions_file: str = _setting(
+        "", "model", "File that holds that prompt.", "FILE")
+    context_tokens: int | None = _setting(
+        None, "model", "Size of the model's context. Without it, what the server says or refuses.", "N",
+        kind=int, least=1)
 
     log_format: str = _setting(
         "text", "logging", "Logs for people or as JSON Lines.", choices=("text", "json"))

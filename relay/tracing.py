@@ -117,6 +117,14 @@ def span(name: str, parent: Mapping[str, str] | None = None, **options: Any) -> 
             raise
 
 
+def annotate(attributes: Mapping[str, str | None]) -> None:
+    """Give the current span those of the attributes that have a value."""
+    if tracer():
+        from opentelemetry.trace import get_current_span
+
+        get_current_span().set_attributes({name: value for name, value in attributes.items() if value})
+
+
 def fail(failed: "Span", kind: str) -> None:
     from opentelemetry.trace import StatusCode
 

@@ -102,6 +102,17 @@ python_agents() {
   fi
 }
 
+small_model() {
+  [ -e "$tools/smollm2/done" ] && return 0
+  echo "Downloading SmolLM2-135M-Instruct"
+  "${PYTHON:-python3}" -m venv "$tools/huggingface"
+  "$tools/huggingface/bin/pip" install --quiet huggingface_hub
+  HF_HUB_DISABLE_TELEMETRY=1 "$tools/huggingface/bin/hf" download HuggingFaceTB/SmolLM2-135M-Instruct \
+    config.json model.safetensors tokenizer.json tokenizer_config.json special_tokens_map.json \
+    --local-dir "$tools/smollm2" >/dev/null
+  touch "$tools/smollm2/done"
+}
+
 case $1 in
   venv) "${PYTHON:-python3}" -c 'import ensurepip' 2>/dev/null || debian python3 python3-venv ;;
   redis) redis ;;
@@ -113,6 +124,12 @@ case $1 in
     redis && debian git && conda node22 nodejs=22
     PATH=$tools/node22/bin:$PATH npm install --silent --prefix "$tools/coding-agent" \
       @agentclientprotocol/claude-agent-acp@0.49.0
+    ;;
+  real-model)
+    redis && debian chromium
+    conda ollama 'ollama=0.24.0=cpu*'
+    conda llama.cpp 'llama.cpp=9222=cpu*'
+    small_model
     ;;
   tools) # side by side, since each waits mostly for downloads
     system_tools &

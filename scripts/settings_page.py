@@ -25,6 +25,7 @@ TITLES = {
     "claims": "An identity provider's claims",
     "limits": "Limits",
     "worker": "Workers",
+    "model": "A model as the agent",
     "logging": "Logs",
 }
 

@@ -85,10 +85,10 @@ webhook:
   # Secrets that sign them, one a line. Replicas follow this Secret with no restart.
   secret: {existingSecret: "", key: webhook-secret}
 
-# Pools of `relay worker`. A pool needs a name, and `aiSdk`, `agUi` or an image that holds both relay and
-# the agent, with the agent's command. It also takes replicas, settings, and every key from `resources` to
-# `topologySpreadConstraints` below. Its pods get the relay's URL and the pool's key, and nothing for Redis
-# or the bucket.
+# Pools of `relay worker`. A pool needs a name, and `openai`, `aiSdk`, `agUi` or an image that holds both
+# relay and the agent, with the agent's command. It also takes replicas, settings, and every key from
+# `resources` to `topologySpreadConstraints` below. Its pods get the relay's URL and the pool's key, and
+# nothing for Redis or the bucket.
 workers: []
 #  - name: coder
 #    image: {repository: registry.example.com/coder, tag: "1.0"}
@@ -109,6 +109,9 @@ workers: []
 #    agUi: {url: "http://support-agent:8000/", headers: {existingSecret: support-agent, key: headers}}
 #  - name: assistant
 #    aiSdk: {url: "http://my-app:3000/api/chat", headers: {existingSecret: my-app, key: headers}}
+#  - name: model
+#    openai: {url: "http://vllm:8000/v1", apiKey: {existingSecret: vllm, key: api-key}, instructions: Be brief.}
+#    settings: {config: [model=Qwen/Qwen3-8B]}
 
 # Pools whose workers run elsewhere, such as on a laptop or in CI. Each gets a key and no pods.
 externalWorkers: []

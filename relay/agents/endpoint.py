@@ -4,10 +4,12 @@ The endpoint needs to keep no state. A subclass speaks one protocol: it builds t
 translates the events to frames.
 """
 
+import contextlib
 import json
 import logging
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from http.cookiejar import DefaultCookiePolicy
 from typing import NoReturn, Protocol
 from urllib.parse import quote
@@ -26,6 +28,7 @@ from relay.protocol.options import Offer
 from relay.protocol.subjects import subject_of
 from relay.protocol.work import MAX_HISTORY_TURNS
 from relay.settings import Settings, flag, secret
+from relay.supervisor import Task
 
 logger = logging.getLogger("relay.worker")
 
@@ -34,7 +37,7 @@ _PRINTABLE_BUT_PERCENT = "".join(chr(code) for code in range(0x21, 0x7F) if chr(
 
 
 class EndpointError(Exception):
-    """Users may see this error's text, so it names the cause and never quotes the URL, headers or body."""
+    """Users may see this error's text, so it names the cause and never quotes the URL or headers."""
 
 
 class Translator(Protocol):
@@ -56,6 +59,8 @@ class Endpoint(ABC):
     """The protocol's name, as error messages have it."""
     setting: str
     """The setting that has the URL. The headers are in the one that adds `_headers` to its name."""
+    title = "The agent's endpoint"
+    """What users' error messages call it."""
 
     def __init__(self, agent: str, settings: Settings) -> None:
         """Raises ValueError for a URL or headers that cannot work."""
@@ -64,21 +69,30 @@ class Endpoint(ABC):
             http_url(getattr(settings, self.setting), advice),
             self._own_headers(settings),
         )
+        self._tells_identity = True
         self.max_frame_bytes = settings.max_frame_bytes
         self.max_turns = MAX_HISTORY_TURNS if settings.history_turns is None else settings.history_turns + 1
         """How many turns the endpoint is given, with the running one."""
         self._dispatcher = Dispatcher(agent, settings, Offer())
         self._failures = self._dispatcher.metrics.counter("agent_crashes", "Turns whose endpoint failed.")
 
-    async def run(self) -> None:
-        """Serve prompts until a signal asks the worker to stop, and then let running turns finish."""
+    async def run(self, *, until_signal: bool = True) -> None:
+        """Serve prompts until `stop` or a signal, and then let running turns finish."""
+        serve = self._dispatcher.serve_until_signal if until_signal else self._dispatcher.serve
         timeout = httpx2.Timeout(None, connect=_CONNECT_SECONDS)  # --max-turn-seconds limits the rest.
         async with httpx2.AsyncClient(
             headers=self._headers, timeout=timeout, limits=httpx2.Limits(max_connections=None)
         ) as self._http:
             # A cookie that one user's response sets must not go with another user's request.
             self._http.cookies.jar.set_policy(DefaultCookiePolicy(allowed_domains=[]))
-            await self._dispatcher.serve_until_signal(self.answer)
+            await serve(self.answer, **await self.start())
+
+    def stop(self) -> None:
+        self._dispatcher.stop()
+
+    async def start(self) -> dict[str, Task]:
+        """Called before the first prompt is taken. Returns the tasks that are to run beside the turns."""
+        return {}
 
     @abstractmethod
     async def answer(self, runner: TurnRunner) -> None:
@@ -86,22 +100,51 @@ class Endpoint(ABC):
 
     async def post(self, runner: TurnRunner, body: Object, translator: Translator) -> None:
         """Post the body and store the answer. Raises TurnError if the endpoint fails."""
+        with self.reporting(runner):
+            await self.stream(runner, body, translator)
+
+    @contextlib.contextmanager
+    def reporting(self, runner: TurnRunner) -> Iterator[None]:
+        """Count and log an EndpointError, and raise it as the turn's error."""
         try:
-            await self._stream(runner, jsontext.dumps(body), translator)
+            yield
         except EndpointError as error:
             self._failures.inc()
-            facts = {"session": runner.session, "cause": repr(error.__cause__)}
-            logger.error("The %s endpoint %s", self.protocol, error, extra={"facts": facts})
-            raise TurnError(f"The agent's endpoint {error}.", "agent_error") from None
+            what = self.redact(str(error))
+            facts = {"session": runner.session, "cause": self.redact(repr(error.__cause__))}
+            logger.error("The %s endpoint %s", self.protocol, what, extra={"facts": facts})
+            raise TurnError(f"{self.title} {what}.", "agent_error") from None
+
+    @contextlib.contextmanager
+    def storing(self) -> Iterator[None]:
+        """A frame that the log refuses is the endpoint's fault."""
+        try:
+            yield
+        except RelayError as error:
+            if not is_about_frame(error):
+                raise
+            raise EndpointError(f"sent what cannot be stored: {error}") from error
+
+    def redact(self, text: str) -> str:
+        """An error's text as it may be shown."""
+        return text
 
     async def refuse(self, response: httpx2.Response) -> NoReturn:
-        """Raise the error for a status other than 2xx."""
+        """Raise the error for a response that has a status other than 2xx, or is no event stream."""
+        if response.is_success:
+            raise EndpointError("did not answer with an event stream")
         raise EndpointError(f"answered {response.status_code}")
+
+    async def stream(self, runner: TurnRunner, body: Object, translator: Translator) -> None:
+        """Like `post`, but raises EndpointError, so that the caller can try again."""
+        with self.storing():
+            await self._stream(runner, jsontext.dumps(body), translator)
 
     async def _stream(self, runner: TurnRunner, body: bytes, translator: Translator) -> None:
         has_answered, pacer = False, Pacer()
         trace = tracing.valid(object_or_empty(runner.params.get("_meta")))
-        headers = {"Content-Type": "application/json", **trace, **identity_headers(runner)}
+        identity = identity_headers(runner) if self._tells_identity else {}
+        headers = {"Content-Type": "application/json", **trace, **identity}
         # A snapshot gives back all that was posted, perhaps with more escapes.
         event_bytes = self.max_frame_bytes + 3 * len(body)
         try:
@@ -109,10 +152,10 @@ class Endpoint(ABC):
                 self._url, method="POST", content=body, headers=headers, max_event_size=event_bytes
             ) as source:
                 has_answered, response = True, source.response
-                if not response.is_success:
+                if not (
+                    response.is_success and "text/event-stream" in response.headers.get("content-type", "")
+                ):
                     await self.refuse(response)
-                if "text/event-stream" not in response.headers.get("content-type", ""):
-                    raise EndpointError("did not answer with an event stream")
                 async for message in source:
                     for frame in translator.add(message.data) if message.data else ():
                         await runner.turn.send(frame)
@@ -128,10 +171,6 @@ class Endpoint(ABC):
             raise EndpointError("broke off" if has_answered else "cannot be reached") from error
         except (ValueError, RecursionError) as error:
             raise EndpointError(f"sent what is not {self.protocol}: {error}") from error
-        except RelayError as error:
-            if not is_about_frame(error):
-                raise
-            raise EndpointError(f"sent what cannot be stored: {error}") from error
 
     def _own_headers(self, settings: Settings) -> list[tuple[str, str]]:
         """An error gives the line's number and not its text, which may be a secret."""

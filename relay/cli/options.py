@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from relay.cli.terminal import configure_logs, printable
 from relay.protocol.errors import RelayError
@@ -45,6 +46,14 @@ def with_settings(
         return run
 
     return decorate
+
+
+def refuse_model_flags(settings: Settings, *more: str) -> None:
+    """Without --openai these flags would do nothing. A variable may be meant for another program."""
+    source_of = click.get_current_context().get_parameter_source
+    for name in () if settings.openai else FIELDS:
+        if (about(name).group == "model" or name in more) and source_of(name) is ParameterSource.COMMANDLINE:
+            raise click.UsageError(f"{flag(name)} needs --openai URL")
 
 
 def _option(name: str) -> Callable[[Command], Command]:

@@ -473,6 +473,11 @@ def test_production_generates_nothing_and_alerts_on_its_own_pods():
         ({"workers": [{"name": "a", "aiSdk": ROUTE}], "networkPolicy": {"enabled": True}}, "egress"),
         ({"workers": [{"name": "a", "aiSdk": ROUTE, "agUi": ROUTE}]}, "workers"),
         ({"workers": [POOL | {"aiSdk": ROUTE}]}, "workers"),
+        ({"workers": [{"name": "a", "openai": ROUTE}], "networkPolicy": {"enabled": True}}, "egress"),
+        (
+            {"workers": [{"name": "a", "openai": ROUTE, "settings": {"openai-api-key": "k"}}]},
+            "openai-api-key",
+        ),
         ({"workers": [POOL | {"comand": []}]}, "comand"),
         ({"workers": [POOL | {"agUi": {"url": "http://agent/"}}]}, "workers"),
         ({"workers": [{"name": "idle"}]}, "agUi"),
@@ -482,6 +487,19 @@ def test_production_generates_nothing_and_alerts_on_its_own_pods():
 def test_misspelt_or_contradictory_value_is_refused_by_name(values, named):
     done = template(values=values, check=False)
     assert done.returncode and named in done.stderr, done.stderr
+
+
+def test_a_pool_for_a_model_gets_its_url_its_key_and_its_instructions():
+    model = ROUTE | {
+        "apiKey": {"existingSecret": "llm", "key": "key"},
+        "instructions": 'Say "$(HOME)".\nÉ: {}',
+    }
+    found = render(values={"workers": [{"name": "a", "openai": model, "settings": {"config": ["model=m"]}}]})
+    [worker] = found["Deployment/relay-worker-a"]["spec"]["template"]["spec"]["containers"]
+    env = {each["name"]: each.get("value") or each.get("valueFrom") for each in worker["env"]}
+    assert (env["RELAY_OPENAI"], env["RELAY_CONFIG"]) == (ROUTE["url"], "model=m")
+    assert env["OPENAI_API_KEY"] == {"secretKeyRef": {"name": "llm", "key": "key"}}
+    assert env["RELAY_INSTRUCTIONS"] == 'Say "$$(HOME)".\nÉ: {}'
 
 
 def test_a_pool_for_an_ai_sdk_route_gets_its_url_its_headers_and_its_way_there():

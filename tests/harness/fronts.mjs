@@ -31,7 +31,7 @@ class AiSdkPage {
   use(messages) {
     const [ai, Kind] = this.kind === "ai6" ? [ai6, Chat6] : [ai7, Chat];
     const transport = new ai.DefaultChatTransport({ api: this.api + this.query, headers: this.headers, fetch: this.fetch });
-    this.chat = new Kind({ id: this.id, messages, transport });
+    this.chat = new Kind({ id: this.id, messages, transport, onToolCall: ({ toolCall }) => void this.calls?.push(toolCall) });
     this.id = this.chat.id;
     this.ai = ai;
   }
@@ -50,6 +50,14 @@ class AiSdkPage {
   resume = () => this.chat.resumeStream();
   forge = (index, text) => (this.chat.messages = this.chat.messages.with(index, { ...this.chat.messages[index], parts: [{ type: "text", text }] }));
   asked = () => (this.chat.messages.at(-1)?.parts ?? []).filter((part) => part.state === "approval-requested");
+
+  // Sends a message, and gives `output` to each call for which `onToolCall` fires.
+  async useTools(text, body, output) {
+    this.calls = [];
+    await this.chat.sendMessage({ text }, { body });
+    for (const { toolName, toolCallId } of this.calls) await this.chat.addToolOutput({ tool: toolName, toolCallId, output });
+    await this.chat.sendMessage(undefined, { body });
+  }
 
   async approve(...answers) {
     for (const [at, part] of this.asked().entries()) {

@@ -45,7 +45,7 @@ spec:
         {{- end }}
 {{- end }}
 {{- range $.Values.workers }}
-{{- if and (or .agUi .aiSdk) (not .egress) }}
+{{- if and (or .agUi .aiSdk .openai) (not .egress) }}
 {{- fail (printf "workers: networkPolicy limits what the pool %s can reach. Let it reach its endpoint with egress.rules, or with egress.internet: true for a public one. See docs/how-to/deploy.md" .name) }}
 {{- end }}
 {{- $component := print "worker-" .name }}

@@ -71,13 +71,22 @@ spec:
             {{- if $keys }}
             - {name: RELAY_TOKEN_FILE, value: /etc/relay/worker-keys}
             {{- end }}
-            {{- range $variable, $endpoint := dict "RELAY_AG_UI" .agUi "RELAY_AI_SDK" .aiSdk }}
+            {{- range $variable, $endpoint := dict "RELAY_AG_UI" .agUi "RELAY_AI_SDK" .aiSdk "RELAY_OPENAI" .openai }}
             {{- with $endpoint }}
             - {name: {{ $variable }}, value: {{ quote .url }}}
             {{- if (.headers).existingSecret }}
             - name: {{ $variable }}_HEADERS
               valueFrom: {secretKeyRef: {name: {{ quote .headers.existingSecret }}, key: {{ quote .headers.key }}}}
             {{- end }}
+            {{- end }}
+            {{- end }}
+            {{- with .openai }}
+            {{- if (.apiKey).existingSecret }}
+            - name: OPENAI_API_KEY
+              valueFrom: {secretKeyRef: {name: {{ quote .apiKey.existingSecret }}, key: {{ quote .apiKey.key }}}}
+            {{- end }}
+            {{- with .instructions }}
+            - {name: RELAY_INSTRUCTIONS, value: {{ replace "$" "$$" . | toJson }}}
             {{- end }}
             {{- end }}
             {{- $env := .env | default list }}

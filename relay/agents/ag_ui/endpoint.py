@@ -5,13 +5,11 @@ import asyncio
 from relay.agents.ag_ui.run_input import RunInput
 from relay.agents.ag_ui.state_recorder import StateRecorder
 from relay.agents.ag_ui.translator import EventTranslator
+from relay.agents.ag_ui.uploads import inline_uploads
 from relay.agents.endpoint import Endpoint
 from relay.agents.publishing.turn_writer import until
-from relay.agents.workers.files import has_files, inline_files
 from relay.agents.workers.runner import TurnRunner
-from relay.dialects.ag_ui import parts
 from relay.dialects.ag_ui.differences import MessagesRecorder
-from relay.dialects.chat.content import File
 from relay.pacing import paced
 from relay.protocol import frames
 from relay.protocol.conversation.items import Object, objects_in, string_or
@@ -37,7 +35,7 @@ class AgUiEndpoint(Endpoint):
                 runner.work.ag_ui_thread, turn.session, turn.id, self.max_turns
             )
             messages = MessagesRecorder(turn.session, turn.id, self._limits)
-            messages.with_uploads = await _inline_files(runner, thread.messages)
+            messages.with_uploads = await inline_uploads(runner, thread.messages)
             if thread.has_earlier or thread.is_cut:
                 await runner.notice_partial_history()
             run_input = RunInput(turn.session, turn.id, thread)
@@ -66,27 +64,6 @@ class AgUiEndpoint(Endpoint):
         for frame in translator.closing_frames:
             await runner.turn.send(frame)
         return translator.final_event or {}
-
-
-async def _inline_files(runner: TurnRunner, messages: list[Object]) -> set[str]:
-    """Give the endpoint the content of each uploaded file in place of its URL, which it cannot read.
-
-    Returns the ids of the messages that have such files.
-    """
-    prompt, found = zip(runner.params["prompt"], runner.prompt, strict=True), set[str]()
-    fetched = {member(link, "uri"): block for link, block in prompt if has_files(runner.session, [link])}
-    for message in messages:
-        content = message.get("content") if message["role"] == "user" else None
-        for place, part in enumerate(content if isinstance(content, list) else ()):
-            link = [{"type": "resource_link", "uri": (url := parts.url_in(part))}]
-            if url and has_files(runner.session, link):
-                [block] = (
-                    [fetched[url]] if url in fetched else await inline_files(runner, parts.blocks_of([part]))
-                )
-                if (file := File.of(block)) and not file.url:
-                    message["content"][place] = parts.with_content_of(part, file)
-                    found.add(message["id"])
-    return found
 
 
 async def _apply_outcome(runner: TurnRunner, run_input: RunInput, final_event: Object) -> None:

@@ -38,7 +38,7 @@ class TurnRunner:
         without_slot: Callable[[], AbstractAsyncContextManager[None]],
         draining: asyncio.Event,
     ) -> None:
-        self.may_retry = sender.settings.retries > 0
+        self.may_retry = bool(sender.settings.retries)
         self._draining = draining
         self._without_slot, self._has_noticed = without_slot, False
         self.turn = TurnWriter(sender, session)

@@ -1,0 +1,1 @@
+"""A model behind OpenAI's Chat Completions API as a pool's agent."""
