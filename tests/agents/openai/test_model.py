@@ -189,10 +189,12 @@ async def test_files_reach_the_model_in_the_apis_forms(stack, server):
     relay = stack.relay(redis, archive=archive)
     async with serving(redis, server.url, archive=archive) as pool:
         chat = await Chat.create(relay, pool)
-        uploads = [await upload(chat, b"a,b\n", "t.csv"), await upload(chat, b"%PDF-1.4", "r.pdf")]
-        audio = {"type": "audio", "mimeType": "audio/wav", "data": "AAAA"}
+        uploads = [
+            link(await upload(chat, content, name), _meta={"filename": name})
+            for name, content in (("t.csv", b"a,b\n"), ("r.pdf", b"%PDF-1.4"))
+        ]
         await chat.say(
-            [text("Look"), IMAGE, audio, link(uploads[0], name="t.csv"), link(uploads[1], name="r.pdf")]
+            [text("Look"), IMAGE, {"type": "audio", "mimeType": "audio/wav", "data": "AAAA"}, *uploads]
         )
         await chat.say("Again")
     assert [each.body["messages"][0]["content"] for each in server.requests] == 2 * [
@@ -366,7 +368,7 @@ async def test_a_session_chooses_among_the_servers_models(redis, relay, server):
     async with serving(redis, server.url, config=["model=large"]) as pool:
         assert models_of(relay, pool) == ("large", ["small", "large"])
         await (chat := await Chat.create(relay, pool)).say("Hi")
-        assert (await chat.choose(model="huge")).json()["error"]["code"] == "not_offered"
+        assert (await chat.choose(model="huge")).json()["code"] == "not_offered"
         await chat.choose(model="small")
         await chat.say("Hi")
     assert [each.body["model"] for each in server.requests] == ["large", "small"]
@@ -401,9 +403,7 @@ TOO_LONG = {
     "OpenAI": lambda size: error(400, "Your input exceeds the limit.", code="context_length_exceeded"),
     "vLLM": lambda size: Answer(
         400,
-        {
-            "message": f"This model's maximum context length is 500 tokens. However, you requested {size} tokens"
-        },
+        {"message": f"This model's maximum context length is 500 tokens, and you asked {size} tokens"},
     ),
     "llama.cpp": lambda size: error(
         400, f"request ({size} tokens) exceeds the available context size (500 tokens)"
