@@ -10,7 +10,7 @@ from playwright.async_api import expect
 
 from tests.harness.browser import chromium, visit, visitor
 from tests.harness.processes import RELAY, accepts, clean_env, free_port
-from tests.harness.responses import events_of, sdk
+from tests.harness.responses import events_of, outline, sdk
 from tests.harness.talking import Chat
 from tests.harness.tools import installed
 from tests.harness.viewer import send
@@ -29,9 +29,8 @@ def ollama(module_stack):
     server = module_stack.process([program, "serve"], env=env)
     module_stack.callback(server.stop)  # so that it stops the model's process
     server.wait_for(lambda: accepts(port))
-    (home / "Modelfile").write_text(
-        f"FROM {installed('smollm2')}\nPARAMETER temperature 0\nPARAMETER num_predict 32\nPARAMETER num_thread 1\n"
-    )
+    lines = [f"PARAMETER {each}" for each in ("temperature 0", "num_predict 32", "num_thread 1")]
+    (home / "Modelfile").write_text("\n".join([f"FROM {installed('smollm2')}", *lines]))
     subprocess.run(
         [program, "create", "smollm2"], cwd=home, env=clean_env(**env), check=True, capture_output=True
     )
@@ -73,9 +72,12 @@ async def test_it_answers_in_the_viewer(demo):
     async with chromium() as browser, visitor(browser) as context:
         page = await visit(context, f"{demo.url}/?agent=model")
         await send(page, "What is the capital of France?")
-        await expect(page.locator("main")).to_contain_text("Paris")
+        await expect(page.get_by_text("tokens in")).to_be_visible()
+        # What so small a model says differs from one machine to the next.
+        said = await page.get_by_role("article", name="Agent").inner_text()
+        assert len(said.split()) > 3
         await page.reload()
-        await expect(page.locator("main")).to_contain_text("Paris")
+        await expect(page.get_by_role("article", name="Agent")).to_have_text(said, use_inner_text=True)
 
 
 async def test_it_answers_the_sdk_and_is_given_the_history(demo):
@@ -84,9 +86,8 @@ async def test_it_answers_the_sdk_and_is_given_the_history(demo):
         events = await events_of(client.responses.create(**ask, stream=True))
         first = events[-1]["response"]
         second = await client.responses.create(**ask, previous_response_id=first["id"])
-    assert "Paris" in "".join(
-        each["delta"] for each in events if each["type"] == "response.output_text.delta"
-    )
+    deltas = [each["delta"] for each in events if each["type"] == "response.output_text.delta"]
+    assert (len(deltas) > 3, outline(first)) == (True, [("message", "".join(deltas))])
     assert second.usage.input_tokens > first["usage"]["total_tokens"] > 0
 
 

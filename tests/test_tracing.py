@@ -16,6 +16,7 @@ from relay import Settings, tracing
 from relay.agents.ag_ui.endpoint import AgUiEndpoint
 from relay.agents.ai_sdk.endpoint import AiSdkEndpoint
 from tests.harness.canned import HEAD, endpoint
+from tests.harness.model_server import KEY, ModelServer, delta
 from tests.harness.talking import Chat, choose, new_pool, start_coder, start_worker, working
 from tests.harness.waiting import eventually
 
@@ -52,6 +53,17 @@ def facts(span):
         return value.string_value or value.int_value or [plain(each) for each in value.array_value.values]
 
     return {each.key: plain(each.value) for each in span.attributes}
+
+
+@pytest.mark.slow
+async def test_a_models_turn_names_the_model(stack, relay, receiver):
+    async with ModelServer().listening() as server:
+        server.script = [[delta("stop", content="Hello") | {"model": "small-2"}]]
+        settings = {"url": relay.url, "openai": server.url, "env": receiver.env | {"OPENAI_API_KEY": KEY}}
+        await asyncio.to_thread(start_worker, stack, None, pool := new_pool(), [], **settings)
+        assert await (await Chat.create(relay, pool)).say("Hi") == ("Hello", "end_turn")
+    [turn] = await eventually(lambda: [facts(span) for _, span in receiver.spans if span.name == "turn"])
+    assert (turn["gen_ai.request.model"], turn["gen_ai.response.model"]) == ("small", "small-2")
 
 
 @pytest.mark.slow

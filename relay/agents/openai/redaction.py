@@ -14,7 +14,9 @@ class Redactor:
     def __init__(self, secrets: Iterable[str]) -> None:
         self._secrets = set(filter(None, secrets))
         self._keys = [each for each in self._secrets if len(each) >= _REAL_KEY_CHARS]
-        self._pieces = {piece for each in self._secrets for piece in _pieces_of(each)}
+        pieces = {piece for each in self._secrets for piece in _pieces_of(each)}
+        # A stand-in such as `sk-no-key-required` must not cost an error its plain words.
+        self._pieces = {piece for piece in pieces if not (piece.isalpha() and piece.islower())}
 
     def error(self, text: str) -> str:
         """Errors often quote a key cut short, or with stars in its middle. Such a word is masked whole."""

@@ -21,7 +21,7 @@ _TOO_LONG = re.compile(
     re.IGNORECASE,
 )
 _TOKEN_COUNT = re.compile(r"\b([1-9][0-9]{1,8}) (?:input )?(?:tokens|maximum)")
-_ABOUT_MEDIA = re.compile(r"\b(image|audio|multimodal|vision)", re.IGNORECASE)
+_ABOUT_MEDIA = re.compile(r"\b(image|audio)(:|[ _](input|url|data|file))|multimodal", re.IGNORECASE)
 
 
 class Refusal(EndpointError):

@@ -343,7 +343,9 @@ async def test_a_pages_tools_in_use_chat_and_in_ag_ui(relay, server, pool, tmp_p
             assert [part["input"] for part in view.messages[-1]["parts"] if "input" in part] == [
                 {"city": "Lisbon"}
             ]
-        assert server.heard[0] == ("system", "Be brief.")
+        server.script = [[call("weather"), delta("tool_calls")]]  # It has no id and no arguments.
+        view = await page.useTools("Here?", {"tools": [WEATHER], "system": "Be brief."}, "cold")
+        assert (view.texts[-1], server.heard[0]) == ("It is cold", ("system", "Be brief."))
 
         page = await node.open("ag-ui", relay.url, pool, page.id)
         await page.load()
@@ -353,7 +355,7 @@ async def test_a_pages_tools_in_use_chat_and_in_ag_ui(relay, server, pool, tmp_p
         assert (view.error, view.texts[-1]) == (None, "It is wet")
     assert server.body["tools"] == [{"type": "function", "function": WEATHER}]
     assert server.heard[0] == ("system", "The user's city:\nLisbon")
-    assert [content for role, content in server.heard if role == "tool"] == ["sunny", "foggy", "wet"]
+    assert [content for role, content in server.heard if role == "tool"] == ["sunny", "foggy", "cold", "wet"]
 
 
 # Models
