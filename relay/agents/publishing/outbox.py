@@ -100,8 +100,10 @@ class Outbox:
         await self._wait(0)
         self.lease.prompt = self.ack.prompt_id
 
-    async def confirm_claim(self) -> None:
+    async def confirm_claim(self, *, asks_anyway: bool = False) -> None:
         """If the lease may have run out, as in a process that was frozen, ask the log. Raises if it has."""
+        if asks_anyway:
+            self.lease.held_until = 0
         while self.lease.claimed is not None and time.monotonic() > self.lease.held_until:
             self.poll_soon()
             await self._wait(0)

@@ -120,8 +120,16 @@ class TurnRunner:
 
     async def retry(self, call: Callable[..., Awaitable[T]], *arguments: object) -> T:
         """Retry a call through a failover, as the turn's writes are retried."""
+        attempt = functools.partial(retry, lambda: call(*arguments), self._settings.publish_timeout)
         try:
-            return await retry(lambda: call(*arguments), self._settings.publish_timeout)
+            return await attempt()
+        except RelayError as error:
+            if error.code != "forbidden":
+                raise
+        # Redis may have lost the claim. An append then makes it again, or finds that the turn is gone.
+        await self.turn.outbox.confirm_claim(asks_anyway=True)
+        try:
+            return await attempt()
         except RelayError as error:
             if error.code == "forbidden":  # A worker's right to read ends with its turn.
                 raise RelayError("turn_ended", error.detail) from None

@@ -6,6 +6,7 @@ from asyncio import to_thread
 
 import pytest
 
+from relay import Worker
 from tests.harness.backups import back_up, put_back, wait_for_heartbeats
 from tests.harness.buckets import Folder
 from tests.harness.processes import run_relay
@@ -74,6 +75,28 @@ async def test_what_ran_after_a_backup_does_not_run_again_when_that_is_restored(
     }
     assert (await waiting.say("new"))[1] == "end_turn"
     assert runs(worker) == ["new", "queued", "refund", "waiting"]
+
+
+@pytest.mark.slow
+async def test_a_read_that_a_lost_claim_forbids_is_no_crash_of_the_agent(stack, caplog):
+    redis, restored = stack.redis(), asyncio.Event()
+    chat = await Chat.create(stack.relay(redis), "pool")
+    await chat.prompt("Hi")
+    backup, has_begun = back_up(stack, redis), asyncio.Event()
+
+    async def answer(turn):
+        has_begun.set()
+        await restored.wait()
+        await turn.history()
+
+    serving = asyncio.create_task(Worker("pool", redis.url, metrics_port=0, lease=120).serve(answer))
+    await has_begun.wait()
+    put_back(redis, backup)  # This holds the worker's loop, so that its next call is the read.
+    restored.set()
+    assert await endings(chat, 1) in (["restored"], ["end_turn"])
+    serving.cancel()
+    await asyncio.wait([serving])
+    assert "Traceback" not in caplog.text
 
 
 @pytest.mark.parametrize("stopped", [False, True], ids=["under a running replica", "with all stopped"])
