@@ -16,6 +16,7 @@ from relay.protocol.permissions import none_selected, selected
 _DATA_URL = re.compile(r"data:[^,]*,")
 _TEXT_TYPE = re.compile(r"text/|[^;]*[/+-](json|xml|yaml|toml|javascript|sql|sh)(;|$)")
 _BINARY = "application/octet-stream"
+_NO_NAME = "file"  # ACP requires a name of every link.
 
 
 class File(NamedTuple):
@@ -54,6 +55,8 @@ class File(NamedTuple):
                 data=placeholders.as_base64(text, charset)
                 or base64.b64encode(jsontext.well_formed(text).encode(charset, "replace")).decode(),
             )
+        if name is None and block.get("name") != _NO_NAME:
+            name = string_or(block.get("name"), None)
         return cls(media_type, name, fields["uri"]) if isinstance(fields.get("uri"), str) else None
 
     @property
@@ -69,7 +72,7 @@ class File(NamedTuple):
         uri = ATTACHMENT_SCHEME + quote(jsontext.well_formed(self.name or "file"))
         block: Object
         if self.url:
-            block = {"type": "resource_link", "uri": self.url, "name": self.name or "file"}
+            block = {"type": "resource_link", "uri": self.url, "name": self.name or _NO_NAME}
             block["mimeType"] = self.media_type
         elif decoded := self._decoded(content):
             text, charset = decoded

@@ -185,7 +185,7 @@ class ResponseEncoder(TurnEncoder):
         """An assistant's message has only text in this API, so a file becomes a link in Markdown."""
         if (file := File.of(block)) is None:
             return []
-        name = file.name or string_or(block.get("name"), file.media_type)
+        name = file.name or file.media_type
         link = f"{'!' * file.media_type.startswith('image/')}[{name}]({file.as_url})"
         return self.encode_content(message, [{"type": "text", "text": link}], is_chunk=False)
 

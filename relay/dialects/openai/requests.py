@@ -12,7 +12,7 @@ from msgspec import Struct
 from relay.dialects.chat.content import File
 from relay.dialects.openai.ids import ResponseId
 from relay.protocol import schema
-from relay.protocol.conversation.items import Object, objects_in, string_or
+from relay.protocol.conversation.items import Object, is_text, objects_in, string_or
 from relay.protocol.errors import RelayError
 from relay.protocol.jsontext import member
 from relay.protocol.schema import JsonObject, Name, described_as, doc
@@ -232,7 +232,7 @@ def _block_of(part: Object) -> Object:
 
 
 def _ag_ui_part(block: Object) -> Object:
-    if (file := File.of(block)) is None:
+    if is_text(block) or (file := File.of(block)) is None:
         return block
     source = {"url": file.url} if file.url else {"data": file.data}
     return {"type": "binary", "mimeType": file.media_type, **source, "filename": file.name}

@@ -176,7 +176,6 @@ async def test_the_demo_serves_a_model_and_takes_a_history_from_the_sdk(stack, s
     async with sdk(SimpleNamespace(url=url)) as client:
         given = [{"role": role, "content": content} for role, content in history]
         assert (await client.responses.create(model="model", input=given)).output_text == "Hello"
-    for (role, content), heard in zip(history, server.heard, strict=True):
-        assert (heard[0], content in heard[1]) == (role, True)
+    assert server.heard == history
     assert demo.stop(signal.SIGINT) == 0
     assert ("Traceback" in demo.output(), "WARNING" in demo.output()) == (False, False)
