@@ -13,6 +13,7 @@ from relay.dialects.ag_ui.state import STATE_PATCH_META, State
 from relay.dialects.ai_sdk.recording import AI_SDK_META
 from relay.dialects.chat import page_tools
 from relay.dialects.copies.edits import Editor, Parsed
+from relay.dialects.openai.requests import OPENAI_META, SYSTEM_TEXTS
 from relay.protocol import files, frames, jsontext, subjects, turns
 from relay.protocol.conversation import ag_ui_frames
 from relay.protocol.conversation.folded import FoldedTurn
@@ -104,6 +105,8 @@ class TurnCopier:
         for dialect, names in _OF_A_MESSAGE.items():
             kept = _picked(object_or_empty(old.get(dialect)), *names, *["resume"] * (not self._is_share))
             ours |= {dialect: kept} if kept else {}
+        if OPENAI_META in old and not self._is_share:
+            ours[OPENAI_META] = _picked(object_or_empty(old[OPENAI_META]), SYSTEM_TEXTS)
         others = _tool_names(meta) if self._is_share else {**meta}
         others.pop("relay", None)
         return others | ({"relay": ours} if ours else {})

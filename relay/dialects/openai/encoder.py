@@ -9,6 +9,7 @@ response ends at a permission request whether or not that has its answer by now,
 | Own tool call | `mcp_call`, once it runs |
 | Permission request | `mcp_approval_request` |
 | Call of one of the caller's tools | `function_call`, if it is still open when the turn ends |
+| Notice | One of the response's `notices`, a member of our own, which the SDKs keep |
 """
 
 import math
@@ -39,7 +40,15 @@ from relay.protocol.offsets import Position
 from relay.protocol.reads.entries import Entry
 
 _INCOMPLETE = {"max_tokens": "max_output_tokens", "refusal": "content_filter"}
-_OPEN: Object = {"status": "in_progress", "error": None, "incomplete_details": None, "usage": None}
+_OPEN: Object = {
+    "status": "in_progress",
+    "error": None,
+    "incomplete_details": None,
+    "usage": None,
+    "notices": [],
+}
+_MOST_NOTICES = 100
+_MORE_NOTICES = frames.notice("Further notices are only in the session's log.", "more_notices")
 
 
 @dataclass
@@ -49,7 +58,7 @@ class Response:
     id: ResponseId
     output: Output
     outcome: Object = field(default_factory=_OPEN.copy)
-    """Its `status`, `error`, `incomplete_details` and `usage`."""
+    """Its `status`, `error`, `incomplete_details`, `usage` and `notices`."""
     approvals: dict[str, int] = field(default_factory=dict)
     """The offset of each request that it ends with, by the id of that one's item."""
     function_calls: dict[str, str] = field(default_factory=dict)
@@ -366,10 +375,20 @@ class ResponseEncoder(TurnEncoder):
         return []
 
     def encode_update(self, update: Object) -> Events:
+        """The API has no event for a notice, so the response's last event has them all."""
+        outcome = self._response.outcome
+        if update.get("sessionUpdate") == "notice" and (count := len(outcome["notices"])) <= _MOST_NOTICES:
+            shown = _notice(update if count < _MOST_NOTICES else _MORE_NOTICES)
+            outcome["notices"] = [*outcome["notices"], shown]
         return []
 
     def encode_pause(self, pending: Collection[int]) -> Events:
         return []
+
+
+def _notice(update: Object) -> Object:
+    said = {name: string_or(update.get(name), None) for name in ("severity", "title", "description")}
+    return {"reason": string_or(member(update, "_meta", "relay", "reason"), None), **said}
 
 
 def _failure(reason: str, message: str) -> Object:

@@ -20,6 +20,9 @@ from relay.protocol.schema import JsonObject, Name, described_as, doc
 OPENAI_META = "openai"
 """The key, in a prompt's `_meta.relay` or an answer's `_meta`, for what only the response repeats."""
 
+SYSTEM_TEXTS = "system"
+"""The key under that one for the system and developer messages of the chat so far."""
+
 FOR_THE_AGENT = (
     *("instructions", "tools", "tool_choice", "parallel_tool_calls"),
     *("temperature", "top_p", "max_output_tokens", "text", "reasoning"),
@@ -78,16 +81,16 @@ class ResponseRequest:
         if "tools" in self.meta:  # Any other tool may have the credentials of an MCP server.
             self.meta["tools"] = [tool for tool in sent.tools if tool["type"] == "function"]
         items = [{"role": "user", "content": sent.input}] if isinstance(sent.input, str) else sent.input
-        self._add_instructions([_text_of(item) for item in items if _kind(item) == "instructions"])
+        self._system_texts = [_text_of(item) for item in items if _kind(item) == "instructions"]
+        self.inherit([])
         # The log has our own reasoning, and only the model that has thought it could use another's.
         items = [item for item in items if _kind(item) != "instructions" and item.get("type") != "reasoning"]
         start = max((place + 1 for place, item in enumerate(items) if _kind(item) == "output"), default=0)
         earlier, new = items[:start], items[start:]
         self.previous_id = sent.previous_response_id or _last_response_in(earlier[-1:] + new)
-        if self.previous_id and earlier and not _last_response_in(earlier[-1:]):
-            raise BadParameter(
-                "input", "the input has an assistant's item that is not in the log", "unknown_history"
-            )
+        if self.previous_id and earlier:
+            new = _between_items_of(self.previous_id, earlier) + new
+        self.has_whole_chat = any(_kind(item) == "user" for item in earlier)
         self.history = [] if self.previous_id else earlier
         """Items that no response of this relay has made, up to the last of an assistant."""
         self.blocks = [block for item in new if _kind(item) == "user" for block in _blocks_of(item)]
@@ -108,6 +111,7 @@ class ResponseRequest:
             "previous_response_id": sent.previous_response_id,
             "metadata": sent.metadata,
             "background": sent.background,
+            SYSTEM_TEXTS: self._system_texts,
         }
         return {name: value for name, value in known.items() if value}
 
@@ -118,9 +122,19 @@ class ResponseRequest:
                 why = f"the relay calls no MCP server. The agent's own tools have the server_label {pool!r}"
                 raise BadParameter("tools", why)
 
-    def _add_instructions(self, texts: list[str]) -> None:
+    def inherit(self, earlier_texts: list[str]) -> None:
+        """Unlike `instructions`, a system or developer message is a part of the chat, and so it lasts."""
+        self._system_texts = texts = list(dict.fromkeys(filter(None, [*earlier_texts, *self._system_texts])))
         if texts:
             self.meta["instructions"] = "\n\n".join(filter(None, [self.sent.instructions, *texts]))
+
+
+def system_texts_in(prompt: Object) -> list[str] | None:
+    """Those that a prompt's `params` hand on to the next response. None for a prompt of another API."""
+    if not isinstance(kept := member(prompt, "_meta", "relay", OPENAI_META), dict):
+        return None
+    texts = kept.get(SYSTEM_TEXTS)
+    return [text for text in texts if isinstance(text, str)] if isinstance(texts, list) else []
 
 
 def check_metadata(metadata: dict[str, str]) -> None:
@@ -188,6 +202,17 @@ def _kind(item: Object) -> str:
     if role not in ("user", "system", "developer"):
         raise BadParameter("input", "a message's `role` is user, assistant, system or developer")
     return "user" if role == "user" else "instructions"
+
+
+def _between_items_of(response: str, items: list[Object]) -> list[Object]:
+    """What a caller has put among a response's items, such as each output after its own call, is new too."""
+    if (last := _last_response_in(items[-1:])) is None:
+        why = "the input has an assistant's item that is not in the log"
+        raise BadParameter("input", why, "unknown_history")
+    if last != response:
+        raise BadParameter("input", "the input has items of another response than `previous_response_id`")
+    first = next(place for place, item in enumerate(items) if _last_response_in([item]) == response)
+    return [item for item in items[first:] if _kind(item) != "output"]
 
 
 def _last_response_in(items: list[Object]) -> str | None:

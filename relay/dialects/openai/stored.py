@@ -1,6 +1,6 @@
 """Responses and their items as the log has them, made from folded turns by the same encoder."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from relay.protocol.conversation.folded import FoldedTurn
 from relay.protocol.conversation.items import Object, blocks_in, is_text, object_or_empty
 from relay.protocol.conversation.revisions import as_if_revised
 from relay.protocol.jsontext import as_text, member
+from relay.protocol.reads.entries import Entry
 from relay.protocol.steps import Steps
 
 _UNLESS_GIVEN: Object = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
@@ -97,9 +98,13 @@ def _stored_turn(session: str, pool: str, turn: FoldedTurn) -> Steps[StoredTurn]
             break
         yield
     encoder.close_running()
-    has_prompt = turn.has_start and entries[0].mark == turns.PROMPT
-    prompt = object_or_empty(jsontext.loads(entries[0].frame).get("params")) if has_prompt else {}
-    return StoredTurn(prompt, encoder.responses, encoder.texts)
+    return StoredTurn(prompt_in(entries) if turn.has_start else {}, encoder.responses, encoder.texts)
+
+
+def prompt_in(entries: Sequence[Entry]) -> Object:
+    """The `params` of the prompt that a turn's entries begin with, if they do."""
+    has_prompt = entries and entries[0].mark == turns.PROMPT
+    return object_or_empty(jsontext.loads(entries[0].frame).get("params")) if has_prompt else {}
 
 
 def _input_part(block: Object) -> Object | None:

@@ -32,4 +32,4 @@ class WholeResponse:
     def _cut_off(self, event: Object) -> Object:
         """The status 200 has been sent. If the connection were cut, the SDK would ask again by itself."""
         error = {"code": "server_error", "message": event["message"], "reason": event["code"]}
-        return self._head | {"status": "incomplete", "error": error, "output": []}
+        return self._head | {"status": "incomplete", "error": error, "output": [], "notices": []}

@@ -26,11 +26,13 @@ from relay.dialects.openai.requests import (
     ResponseRequest,
     as_ag_ui_messages,
     check_metadata,
+    system_texts_in,
 )
-from relay.dialects.openai.stored import StoredTurn, head_of, stored_turn
+from relay.dialects.openai.stored import StoredTurn, head_of, prompt_in, stored_turn
 from relay.dialects.openai.whole import WholeResponse
 from relay.pacing import paced
 from relay.protocol import jsontext, names
+from relay.protocol.conversation import placeholders
 from relay.protocol.conversation.folded import FoldedTurn
 from relay.protocol.conversation.items import Object
 from relay.protocol.errors import RelayError
@@ -113,6 +115,8 @@ async def create(call: Call) -> ASGIApp:
     previous = await _find(call, given.previous_id) if given.previous_id else None
     chat = await _chat_of(call, given, previous, idempotency)
     given.require_own_label(chat.agent)
+    if not given.has_whole_chat:
+        given.inherit(await _earlier_system_texts(chat, given, previous))
     if given.approvals:
         wanted, seen = await _approve(chat, given, previous)
     else:
@@ -401,13 +405,33 @@ def _hash(subject: str | None, key: bytes) -> str:
     return hashlib.sha256(jsontext.dumps(subject) + key).hexdigest()[:32]
 
 
+async def _earlier_system_texts(chat: Chat, given: ResponseRequest, previous: _Found | None) -> list[str]:
+    """Each of this API's prompts has all of them so far, so only the path's newest such prompt is read."""
+    if given.conversation is not None and (state := await chat.state()) and state.last_turn:
+        paths = await chat.paths()
+        last = await paths.turn(state.last_turn)
+    elif previous:
+        paths, last = previous.paths, previous.folded
+    else:
+        return []
+    is_own = system_texts_in(prompt_in(last.entries)) is not None
+    for turn in [last] if is_own else reversed(await paths.leading_to(last)):
+        if (texts := system_texts_in(prompt_in(turn.entries))) is not None:
+            if any(map(placeholders.is_in, texts)):
+                return system_texts_in(await chat.pager.prompt_of(turn.id)) or []
+            return texts
+        await asyncio.sleep(0)
+    return []
+
+
 async def _start_turn(chat: Chat, given: ResponseRequest, previous: _Found | None) -> int:
     call = chat.call
+    call_ids = previous.response.function_calls if previous else {}
+    imported = {str(item.get("call_id")) for item in given.history if item.get("type") == "function_call"}
+    if unknown := given.outputs.keys() - call_ids.keys() - imported:
+        raise BadParameter("input", f"the previous response has no function call {min(unknown)[:200]!r}")
     if given.history:
         await _import_history(chat, given)
-    call_ids = previous.response.function_calls if previous else {}
-    if unknown := given.outputs.keys() - call_ids.keys() if not given.history else None:
-        raise BadParameter("input", f"the previous response has no function call {min(unknown)[:200]!r}")
     results = [
         ToolResult(f"result-{uuid.uuid4().hex[:16]}", call_ids.get(call_id, call_id), output).as_block()
         for call_id, output in given.outputs.items()

@@ -27,7 +27,7 @@ from tests.harness.model_server import (
     serving,
 )
 from tests.harness.processes import free_port
-from tests.harness.responses import events_of, outline, sdk
+from tests.harness.responses import events_of, outline, raw_replay, retrieved, sdk
 from tests.harness.talking import Chat, new_pool, said, working
 from tests.harness.waiting import eventually
 
@@ -462,3 +462,68 @@ async def test_what_ollama_leaves_out_in_silence_gets_a_notice(server, chat):
     server.respond = lambda body: [delta("stop", content="Hello") | {"system_fingerprint": "fp_ollama"}]
     await chat.say([text("word " * 3000), IMAGE])
     assert await chat.notices() == ["files_left_out", "partial_history"]
+
+
+# The SDK and the model together
+
+
+def user(words, role="user"):
+    return {"role": role, "content": words}
+
+
+async def test_the_sdk_is_told_of_notices_on_every_replay(relay, server, pool):
+    server.respond = lambda body: (
+        TOO_LONG["vLLM"](size) if (size := tokens_in(body)) > 500 else saying("Hello")
+    )
+    archive = {"type": "input_file", "filename": "a.zip", "file_data": "data:application/zip;base64,UEsDBAAA"}
+    async with sdk(relay) as client:
+        first = await client.responses.create(model=pool, input=[user([archive])])
+        assert (first.status, first.notices) == ("failed", [])
+        second = await client.responses.create(input="word " * 300, previous_response_id=first.id)
+        told = {"reason": "files_left_out", "severity": "warning", "title": "The model was not given a.zip."}
+        assert second.notices == [told | {"description": None}]
+        async with client.responses.stream(
+            model=pool, input="more " * 300, previous_response_id=second.id
+        ) as stream:
+            third = await stream.get_final_response()
+        assert [each["reason"] for each in third.notices] == ["partial_history"]
+        for each in (second, third):
+            assert (await retrieved(client, each.id))["notices"] == each.notices
+            assert (await raw_replay(relay, each.id))[-1]["response"]["notices"] == each.notices
+
+
+async def test_each_output_may_follow_its_own_call_in_a_history_that_is_sent_again(relay, server, pool):
+    server.script = [[call("weather", id="a"), call("weather", index=1, id="b"), delta("tool_calls")]]
+    items, options = [user("Rain?")], {"model": pool, "tools": [{"type": "function", **WEATHER}]}
+    async with sdk(relay) as client:
+        first = await client.responses.create(input=items, **options)
+        for made, sky in zip(first.output, ("Sun", "Fog"), strict=True):
+            items += [made, {"type": "function_call_output", "call_id": made.call_id, "output": sky}]
+        second = await client.responses.create(input=items, **options)
+        heard = [("user", "Rain?"), ("assistant", ""), ("tool", "Sun"), ("tool", "Fog")]
+        assert server.heard == heard
+        await client.responses.create(input=[*items, *second.output, user("Thanks")], **options)
+    assert server.heard == [*heard, ("assistant", "Hello"), ("user", "Thanks")]
+
+
+@pytest.mark.parametrize("rule", ["In French.", "Be brief." * 10_000], ids=["short", "long"])
+async def test_a_developers_message_lasts_and_instructions_do_not(relay, server, pool, rule):
+    async def told(**request):
+        response = await client.responses.create(model=pool, **request)
+        assert (await retrieved(client, response.id)).get("instructions") == response.instructions
+        return response, dict(server.heard).get("system")
+
+    async with sdk(relay) as client:
+        first, system = await told(input=[user(rule, "developer"), user("Hi")], instructions="Only now.")
+        assert system == f"Only now.\n\n{rule}"
+        more = [user(rule, "system"), user("Rhyme.", "developer"), user("Go")]
+        assert (await told(input=more, previous_response_id=first.id))[1] == f"{rule}\n\nRhyme."
+        assert (await told(input="A branch", previous_response_id=first.id))[1] == rule
+
+        await (chat := Chat(relay, first.conversation.id)).say("From another client")
+        fork, share = [(await chat.must("copy", closed=closed))["sessionId"] for closed in (False, True)]
+        for session in (chat.session, fork):
+            assert (await told(input="Back", conversation=session))[1] == rule
+        assert rule not in str(await Chat(relay, share).frames())
+        # A whole history has all the messages that are to count.
+        assert (await told(input=[user("Hi"), *first.output, user("Go")]))[1] is None

@@ -94,6 +94,22 @@ async def test_the_whole_conversation_may_be_sent_again(client, shops):
     assert second.instructions == "Be brief"
 
 
+async def test_items_of_another_response_than_the_previous_one_are_refused(client, shops):
+    first, other = [await client.responses.create(model=shops("python"), input=word) for word in "ab"]
+    with pytest.raises(openai.BadRequestError, match="another response"):
+        await client.responses.create(
+            input=[*other.output, {"role": "user", "content": "c"}], previous_response_id=first.id
+        )
+
+
+async def test_a_response_keeps_so_many_notices_and_says_that_there_are_more(client, relay, session):
+    notices = [update("notice", title=f"Note {number}", severity="info") for number in range(102)]
+    turn = append(relay, session, prompt("Hi"), *notices)["turn"]
+    *kept, last = (await retrieved(client, str(ResponseId(session, turn))))["notices"]
+    assert [each["title"] for each in kept] == [f"Note {number}" for number in range(100)]
+    assert last["reason"] == "more_notices"
+
+
 async def test_the_agent_gets_files_and_parameters_and_no_credential_of_a_tool(client, redis):
     given, pool, png = [], new_pool(), base64.b64encode(b"\x89PNG").decode()
 
@@ -351,6 +367,9 @@ async def test_a_history_from_elsewhere_is_refused_once_or_imported(client, stac
         await client.responses.create(model=shops("python"), input=history)
     assert refusal.value.request.headers["x-stainless-retry-count"] == "0"
     async with sdk(stack.relay(redis, import_from_clients=shops("python"))) as importing:
+        stray = {"type": "function_call_output", "call_id": "none", "output": "sun"}
+        with pytest.raises(openai.BadRequestError, match="no function call 'none'"):
+            await importing.responses.create(model=shops("python"), input=[*history[:2], stray])
         assert (
             await importing.responses.create(model=shops("python"), input=history)
         ).output_text == "one > two"
