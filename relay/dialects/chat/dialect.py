@@ -11,7 +11,7 @@ from typing import cast
 import msgspec
 
 from relay.dialects import HEARTBEAT
-from relay.dialects.chat.encoder import Events, TurnEncoder
+from relay.dialects.chat.encoder import Events, SharedRun, TurnEncoder
 from relay.dialects.chat.gate import RequestGate
 from relay.protocol import jsontext, turns
 from relay.protocol.conversation import placeholders
@@ -67,6 +67,15 @@ class _SharedDeltas(_Chunks, frozen=True):
         )
 
 
+class _RunDeltas(_Chunks, frozen=True):
+    """Has a state, so it must be called once for each batch."""
+
+    run: SharedRun
+
+    def __call__(self, entries: Sequence[Entry], /) -> bytes:
+        return self.run.serialize(self.texts(entries))
+
+
 class TurnDialect:
     """Needs its turn from the start, because the encoder's state depends on every entry."""
 
@@ -107,6 +116,14 @@ class TurnDialect:
         if is_ready and self._chunks and (texts := self._chunks.texts(batch.entries)):
             return self._encoder.serialize_deltas(texts) or HEARTBEAT  # No bytes would mean "not taken".
         return b""
+
+    def group_encoder(self) -> Encoder | None:
+        """After `encode_live` has taken a batch: what encodes the next ones for all who are at this event."""
+        chunks, run = self._chunks, self._encoder.start_run()
+        return _RunDeltas(chunks.before_text, chunks.after_text, run) if chunks and run else None
+
+    def take_over(self, group_encoder: Encoder) -> None:
+        self._encoder.take_over(cast(_RunDeltas, group_encoder).run)
 
     def encode(self, events: Sequence[Event]) -> Iterable[Piece]:
         for event in events:

@@ -5,7 +5,8 @@ what the client already has, and the stored messages are what a client would hav
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
+from typing import Protocol
 
 from relay.dialects import sse_event
 from relay.dialects.chat.open_texts import OpenTexts
@@ -43,6 +44,10 @@ _SUB_AGENT_TEXTS = {
 }
 _KEPT_INPUT_BYTES = 1024
 """A finished tool call's input is remembered up to this size, for a later request that names the call."""
+
+
+class SharedRun(Hashable, Protocol):
+    def serialize(self, deltas: Sequence[bytes]) -> bytes: ...
 
 
 class TurnEncoder(ABC):
@@ -160,6 +165,14 @@ class TurnEncoder(ABC):
 
     def serialize_deltas(self, deltas: Sequence[bytes]) -> bytes:
         """The SSE bytes for further chunks of the text of `delta_template`. Each is a JSON string."""
+        raise NotImplementedError
+
+    def start_run(self) -> SharedRun | None:
+        """Does the work of `serialize_deltas` from here on for several readers, until `take_over`."""
+        return None
+
+    def take_over(self, run: SharedRun) -> None:
+        """Move past all that a run has serialized. It is one that equals the last that was started here."""
         raise NotImplementedError
 
     def ends_response(self, entry: Entry) -> bool:

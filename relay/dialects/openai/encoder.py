@@ -21,7 +21,8 @@ from relay.dialects import sse_event
 from relay.dialects.ag_ui import usage as token_counts
 from relay.dialects.chat import page_tools
 from relay.dialects.chat.content import File, is_allowed
-from relay.dialects.chat.encoder import Events, TurnEncoder, output_of
+from relay.dialects.chat.encoder import Events, SharedRun, TurnEncoder, output_of
+from relay.dialects.openai.deltas import DeltaRun, delta_event
 from relay.dialects.openai.ids import ResponseId
 from relay.dialects.openai.output import KEPT_BYTES, Output, Text, placeholder
 from relay.protocol import frames, jsontext, turns
@@ -145,18 +146,31 @@ class ResponseEncoder(TurnEncoder):
         return b"".join(parts)
 
     def serialize_deltas(self, deltas: Sequence[bytes]) -> bytes:
+        (text, head), parts = self._growing_text(), []
+        for delta in deltas:
+            text.grow(delta[1:-1])
+            self._number += 1
+            if self._number > self._starting_after:
+                parts.append(delta_event(head, delta, self._number))
+        return b"".join(parts)
+
+    def start_run(self) -> DeltaRun | None:
+        is_sent = self._number >= self._starting_after
+        return DeltaRun(self._growing_text()[1], self._number) if is_sent else None
+
+    def take_over(self, run: SharedRun) -> None:
+        assert isinstance(run, DeltaRun)
+        self._growing_text()[0].grow(bytes(run.escaped))
+        self._number += run.count
+
+    def _growing_text(self) -> tuple[Text, bytes]:
+        """The text of `delta_template`, and the bytes that begin each of its events."""
         template = self.delta_template
         assert template is not None
         if self._delta_head[0] is not template:
             start = sse_event(jsontext.dumps(template), name=template["type"])
             self._delta_head = template, start.removesuffix(b"}\n\n")
-        text, head, parts = self._open[template["item_id"]], self._delta_head[1], []
-        for delta in deltas:
-            text.grow(delta[1:-1])
-            self._number += 1
-            if self._number > self._starting_after:
-                parts.append(b'%b,"delta":%b,"sequence_number":%d}\n\n' % (head, delta, self._number))
-        return b"".join(parts)
+        return self._open[template["item_id"]], self._delta_head[1]
 
     def encode_failure(self, code: str, message: str) -> Events:
         """The SDKs take a stream that just ends for a whole one. They raise at an event that has `error`."""

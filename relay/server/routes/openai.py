@@ -521,7 +521,7 @@ async def _follow(
     fill = partial(_fill, call.replica.store.log, wanted, pool)
     subscription, dialect = await follow_turn(call, events, seen, fill)
     if is_streamed:
-        return call.stream(subscription, dialect, StreamOptions(encode_live=dialect.encode_live))
+        return call.stream(subscription, dialect, StreamOptions(numbering=dialect))
     options = StreamOptions(media_type=JSON.encode(), heartbeat=b" ")
     return call.stream(subscription, WholeResponse(dialect, events, head, fill), options)
 

@@ -22,6 +22,8 @@ class WireFormat(NamedTuple):
     encode: Encoder
     wrap: Callable[[bytes], bytes]
     """Adds the transport's framing, which depends on the version of HTTP."""
+    has_state: bool = False
+    """Whether `encode` counts what it is given, so that no equal one's bytes can stand in for its own."""
 
 
 class Subscriber(Protocol):
@@ -51,8 +53,10 @@ class BroadcastGroup:
 
     def send(self, batch: Batch, now: float) -> int:
         """Returns how many bytes each member got. After 0, the caller must offer each member the batch."""
-        encode, wrap = self.format
-        if not (batch.prev == self.position and can_send_directly(batch) and (data := batch.encoded(encode))):
+        encode, wrap, has_state = self.format
+        if batch.prev != self.position or not can_send_directly(batch):
+            return 0
+        if not (data := encode(batch.entries) if has_state else batch.encoded(encode)):
             return 0
         # The position moves first, because a member whose socket fills up leaves in the middle of the write.
         self.position, self.last_frame_at, wrapped = batch.last, now, wrap(data)

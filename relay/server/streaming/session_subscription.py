@@ -132,6 +132,7 @@ class SessionSubscription(Subscription[Event]):
         if group := self._group:
             self._reading.position, self._last_frame_at = group.position, group.last_frame_at
             self._group = None
+            self._sink.leave_broadcast(group.format)
             self._feed.remove_from_group(self, group)
 
     def _is_ready(self) -> bool:

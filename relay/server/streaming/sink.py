@@ -7,14 +7,14 @@ import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Generic, Self, TypeVar
+from typing import Generic, Protocol, Self, TypeVar
 
 from starlette.types import Receive, Scope, Send
 
 from relay.dialects import HEARTBEAT, Dialect
 from relay.pacing import Pacer
 from relay.protocol.errors import RelayError
-from relay.protocol.reads.entries import Batch, Borrowed, Deferred, Piece
+from relay.protocol.reads.entries import Batch, Borrowed, Deferred, Encoder, Piece
 from relay.protocol.reads.stream_events import Retry
 from relay.server.connection import EXTENSION, Connection
 from relay.server.streaming.broadcast import MAX_WRITE_BYTES, WireFormat, Write
@@ -29,6 +29,19 @@ _GZIP_HEADERS = ((b"content-encoding", b"gzip"), (b"vary", b"Accept-Encoding"))
 _Event = TypeVar("_Event")
 
 
+class Numbering(Protocol):
+    """The fast path of a dialect that numbers its events, and so must hear of each that is sent."""
+
+    def encode_live(self, batch: Batch) -> bytes:
+        """If it returns any bytes, the dialect has moved past the batch, and they are written."""
+
+    def group_encoder(self) -> Encoder | None:
+        """Encodes the next batches for a broadcast group. Readers at the same event get equal ones."""
+
+    def take_over(self, group_encoder: Encoder) -> None:
+        """Move past all that the group's encoder has been given."""
+
+
 @dataclass(frozen=True, slots=True)
 class StreamOptions:
     """What a route may choose about the HTTP side of its stream."""
@@ -36,11 +49,8 @@ class StreamOptions:
     headers: Sequence[tuple[bytes, bytes]] = ()
     media_type: bytes = b"text/event-stream; charset=utf-8"
     heartbeat: bytes = HEARTBEAT
-    encode_live: Callable[[Batch], bytes] | None = None
-    """Stands in for a dialect's `shared_encoder` where each reader gets bytes of its own.
-
-    If it returns any, it has moved the dialect past the batch, and they are written.
-    """
+    numbering: Numbering | None = None
+    """Stands in for the dialect's `shared_encoder`."""
     max_silence: float = math.inf
     """The most seconds that the client can wait for a heartbeat."""
     gzip: bool = False
@@ -143,9 +153,9 @@ class Sink(Generic[_Event]):
     # Feeds and timers call these methods, which never wait. Only `abort` may interrupt a write.
 
     def try_send(self, batch: Batch) -> int:
-        if encode_live := self._options.encode_live:
+        if numbering := self._options.numbering:
             is_writable = self._connection is not None and not self._is_head and self._connection.can_write
-            data = encode_live(batch) if is_writable else b""
+            data = numbering.encode_live(batch) if is_writable else b""
             return len(data) if data and self._try_write(data) else 0
         if self._gzip or not (encode := self._dialect.shared_encoder()):
             return 0
@@ -158,11 +168,16 @@ class Sink(Generic[_Event]):
         return not self._gzip and self._try_write(self._options.heartbeat)
 
     def broadcast_target(self, on_full: Callable[[], None]) -> tuple[WireFormat, Write] | None:
-        connection, encode = self._connection, self._dialect.shared_encoder()
+        connection, numbering = self._connection, self._options.numbering
+        encode = numbering.group_encoder() if numbering else self._dialect.shared_encoder()
         if not (connection and encode) or connection.flow.write_paused or self._options.rewrite:
             return None
         connection.on_full = on_full
-        return WireFormat(encode, connection.wrap_body), connection.transport.write
+        return WireFormat(encode, connection.wrap_body, numbering is not None), connection.transport.write
+
+    def leave_broadcast(self, format: WireFormat) -> None:
+        if self._options.numbering:
+            self._options.numbering.take_over(format.encode)
 
     def abort(self, reason: str = "disconnected") -> None:
         """Cut the connection. Returning from the handler would leave it open until its buffer was sent."""

@@ -27,6 +27,9 @@ class DirectSink(Protocol):
     def broadcast_target(self, on_full: Callable[[], None]) -> tuple[WireFormat, Write] | None:
         """How a broadcast group can write to this client, if it can. The group must stop at `on_full`."""
 
+    def leave_broadcast(self, format: WireFormat) -> None:
+        """The group that has this format writes to this client no more."""
+
 
 class Subscription(ABC, Generic[_Event]):
     """Yields lists of events, and reads no further until the consumer asks again.

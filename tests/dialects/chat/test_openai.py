@@ -193,6 +193,24 @@ async def test_a_stream_that_is_cut_at_any_event_resumes_anywhere_with_the_same_
         assert outline(await stream.get_final_response()) == outline(final)
 
 
+@pytest.mark.parametrize("size", [3, 3000], ids=["kept", "longer than a reader keeps"])
+async def test_readers_who_share_their_deltas_each_get_the_events_of_a_replay(relay, session, size):
+    name = str(ResponseId(session, append(relay, session, prompt("Hi"))["turn"]))
+    readers, words = [], [f"{number} é".ljust(size, ".") for number in range(30)]
+    for number, word in enumerate(words):
+        if number % 10 == 0:  # The last of each three starts after an event that is yet to come.
+            for after in (-1, -1, number + 8):
+                given = {"starting_after": after} if after >= 0 else {}
+                readers.append((after, asyncio.create_task(raw_replay(relay, name, **given))))
+        await asyncio.to_thread(append, relay, session, chunk(word))
+        await asyncio.sleep(0.01)  # Frames that come together would go out in one batch.
+    await asyncio.to_thread(append, relay, session, ending())
+    whole = await raw_replay(relay, name)
+    assert outline(whole[-1]["response"]) == [("message", "".join(words))]
+    for after, reading in readers:
+        assert await reading == whole[after + 1 :]
+
+
 async def test_a_later_revision_counts_when_a_response_is_retrieved(client, relay, session):
     said = update("agent_message_chunk", messageId="m", content=text("Elm Street"))
     turn = append(relay, session, prompt("Hi"), said)["turn"]
