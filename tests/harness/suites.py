@@ -27,6 +27,7 @@ _LONGEST_FILES = """
 _REPEATS = [
     r"test_any_mix_of_appends.*\[folder-[123]\]",
     r"test_an_upgrade_(within_a_format|from_release_2).*\[(kubectl|server-side)\]",
+    r"test_an_upgrade_(within_a_format|across_formats).*\[waves\]",
     r"test_second_signal_ends_a_worker.*-python\]",
     r"test_a_failover_under_load.*\[(Sentinel-1|Cluster-2)-",
     r"test_(habits|real_agents|options|folders)\.py.*\[http",
