@@ -46,7 +46,7 @@ class Unrestored:
         if await self._is_not_owner():
             raise RelayError("restore_needed", f"{Standing.NOT_OWNER.value}. {ADVICE}")
         bounds = b"[" + pattern.removesuffix("*").encode(), b"[" + pattern.encode().replace(b"*", b"\xff")
-        command = ("ZRANGEBYLEX", self._key, *bounds, "LIMIT", 0, 1)
+        command = ("ZRANGE", self._key, *bounds, "BYLEX", "LIMIT", 0, 1)
         while found := (await self._connections.call("read", slot_of(self._key), command))[0]:
             session = found[0].decode()
             if not self._bucket.url or await self._bucket.sizes(layout.home_of(session)):
