@@ -11,6 +11,7 @@ from playwright.async_api import expect
 
 from tests.harness.balancers import start_balancer
 from tests.harness.browser import visit, visitor
+from tests.harness.responses import sdk
 from tests.harness.streams import append, ask, ending, prompt, update
 from tests.harness.talking import Chat, new_pool, offer_of, start_coder, working
 from tests.harness.tools import TOOLS, need, npm_package
@@ -62,6 +63,17 @@ async def test_four_windows_share_six_connections_and_all_stay_current(relay, co
     await Chat(relay, session).request("PATCH", "", json={"title": "Renamed"})
     for page in pages:
         await expect(page.locator("#title")).to_have_text("Renamed")
+
+
+async def test_a_chat_that_openais_sdk_has_begun_goes_on_here_and_back_there(relay, redis, context):
+    async with working(redis, pool := new_pool(), recite), sdk(relay) as client:
+        await asyncio.to_thread(offer_of, relay, pool)
+        conversation = (await client.responses.create(model=pool, input="one")).conversation.id
+        page = await view(context, relay, conversation)
+        await send(page, "two")
+        await expect(page.get_by_role("article", name="Agent").last).to_contain_text("one > two")
+        third = await client.responses.create(conversation=conversation, input="three")
+        assert third.output_text == "one > two > three"
 
 
 async def test_session_is_renamed_and_deleted_for_every_tab(relay, context, session):
