@@ -15,7 +15,7 @@ import pytest
 
 from tests.harness.credentials import SECRET, bearer
 from tests.harness.sockets import answer, connect, head
-from tests.harness.streams import append, ask, chunk, open_stream, prompt, result, texts_of
+from tests.harness.streams import append, ask, chunk, ending, open_stream, prompt, result, texts_of
 from tests.harness.waiting import wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit and /proc")]
@@ -197,3 +197,23 @@ def test_readers_wait_their_turn_for_memory_and_only_still_ones_are_cut(capped, 
     assert all(reader.result() >= size for reader in readers)
     assert capped.metric("relay_stream_ends_total", reason="stalled") == 3
     assert peak(capped) - before < 8 * size
+
+
+@pytest.mark.slow
+def test_a_reader_that_waits_for_the_relay_inside_an_event_is_not_taken_for_stalled(stack):
+    redis = stack.redis()
+    relay = stack.relay(redis, stall_timeout=2, redis_timeout=30, pool="pool=60")
+    relay.http.post("/v1/sessions", json={"sessionId": "long"}).raise_for_status()
+    asking = prompt("Look")
+    asking["params"]["prompt"].append({"type": "image", "mimeType": "image/png", "data": "A" * MIB})
+    for _ in range(30):  # The relay reads each image from Redis when it gets to it.
+        append(relay, "long", asking, ending())
+    append(relay, "long", prompt("This turn runs, so the answer is a stream"))
+    with relay.http.stream("POST", "/v1/ag-ui/pool", json={"threadId": "long", "messages": []}) as response:
+        parts, size = response.iter_bytes(), 0
+        while size < 100_000:
+            size += len(next(parts))
+        redis.client.client_pause(4500)
+        while size < 30 * MIB:
+            size += len(next(parts))
+    assert not relay.metric("relay_stream_ends_total", reason="stalled")

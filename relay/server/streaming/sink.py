@@ -78,8 +78,8 @@ class Sink(Generic[_Event]):
         send: Send,
     ) -> None:
         self.has_started = self.is_writing = False
-        self.progress_at = time.monotonic()
-        """When the client last took bytes from a write that may have to wait."""
+        self.progress_at = math.inf
+        """Since when a write waits for the client. A wait for the log or for memory is no stall of theirs."""
         self.abort_reason = ""
         self._connection: Connection | None = scope.get("extensions", {}).get(EXTENSION)
         """The way to the socket under `relay serve`. Under another ASGI server, every write needs `send`."""
@@ -217,7 +217,7 @@ class Sink(Generic[_Event]):
                 ready.append(piece)
         await self._write_slices(ready)
         memory.resize(0)
-        self.is_writing, self.progress_at = False, time.monotonic()
+        self.is_writing = False
 
     async def _write_slices(self, pieces: Sequence[bytes | Borrowed]) -> None:
         streams, rewrite, written = self._streams, self._options.rewrite, 0
@@ -229,17 +229,17 @@ class Sink(Generic[_Event]):
                 self.progress_at = time.monotonic()
                 streams.mark_blocked(self)
                 await self._send({"type": "http.response.body", "body": body, "more_body": True})
+        self.progress_at = math.inf
         streams.mark_unblocked(self)
         streams.metrics.bytes_out += written
 
     async def _write_deferred(self, piece: Deferred) -> None:
         """If the log cannot be read, an event is half written. Only a cut connection can then say so."""
-        self.progress_at = time.monotonic()
         try:
             async with contextlib.aclosing(piece.read()) as slices:
                 async for data in slices:
                     await self._write_slices([data])
-                    self.progress_at = await asyncio.sleep(0, time.monotonic())
+                    await asyncio.sleep(0)
         except RelayError:
             self.abort("error")
             await asyncio.Event().wait()  # The abort cancels this wait.
