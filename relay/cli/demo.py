@@ -16,7 +16,7 @@ from relay.agents.demo import POOL, answer, introduce
 from relay.agents.openai.endpoint import OpenAiEndpoint
 from relay.agents.publishing.publisher import Publisher
 from relay.agents.workers.worker import Worker
-from relay.cli.options import refuse_model_flags, with_settings
+from relay.cli.options import refuse_model_flags, settings_in, with_settings
 from relay.cli.serve import server_with_redis
 from relay.cli.terminal import printable
 from relay.cli.transcript import Transcript
@@ -25,7 +25,7 @@ from relay.client.following import follow
 from relay.client.http import Api
 from relay.retries import retry
 from relay.server.serve import Server
-from relay.settings import FIELDS, Settings, about
+from relay.settings import Settings
 
 _CUT_AFTER_FRAMES = 40
 _MODEL_POOL = "model"
@@ -69,7 +69,7 @@ def demo(settings: Settings) -> None:
 
 
 def _picked(settings: Settings, *wanted: str) -> dict[str, Any]:
-    return {name: getattr(settings, name) for name in FIELDS if name in wanted or about(name).group in wanted}
+    return {name: getattr(settings, name) for name in settings_in(*wanted)}
 
 
 async def _run(

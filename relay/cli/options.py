@@ -14,6 +14,11 @@ from relay.settings import FIELDS, Settings, about, flag, kind_of, parse, variab
 Command = Callable[..., None]
 
 
+def settings_in(*wanted: str) -> list[str]:
+    """The names of these settings, and of all in these groups."""
+    return [name for name in FIELDS if name in wanted or about(name).group in wanted]
+
+
 def with_settings(
     *wanted: str, both: bool = False, without: Collection[str] = ()
 ) -> Callable[[Command], Command]:
@@ -21,8 +26,7 @@ def with_settings(
 
     --redis and --url exclude each other, unless `both` is set.
     """
-    names = [name for name in FIELDS if name in wanted or about(name).group in wanted]
-    names = [name for name in names if name not in without]
+    names = [name for name in settings_in(*wanted) if name not in without]
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
@@ -51,8 +55,8 @@ def with_settings(
 def refuse_model_flags(settings: Settings, *more: str) -> None:
     """Without --openai these flags would do nothing. A variable may be meant for another program."""
     source_of = click.get_current_context().get_parameter_source
-    for name in () if settings.openai else FIELDS:
-        if (about(name).group == "model" or name in more) and source_of(name) is ParameterSource.COMMANDLINE:
+    for name in () if settings.openai else settings_in("model", *more):
+        if source_of(name) is ParameterSource.COMMANDLINE:
             raise click.UsageError(f"{flag(name)} needs --openai URL")
 
 

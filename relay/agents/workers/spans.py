@@ -14,7 +14,7 @@ from relay import tracing
 from relay.agents.workers.runner import TurnRunner
 from relay.dialects.ag_ui.usage import from_acp
 from relay.protocol import jsontext, turns
-from relay.protocol.conversation.items import object_or_empty, string_or
+from relay.protocol.conversation.items import FINAL_STATUSES, object_or_empty, string_or
 from relay.protocol.frames import STOP_REASONS
 from relay.protocol.jsontext import member
 from relay.protocol.notes import TOKENS
@@ -134,7 +134,7 @@ class _ChildSpans:
             return
         if name:
             call.set_attribute("gen_ai.tool.name", name)
-        if (status := member(update, "status")) in ("completed", "failed", "cancelled"):
+        if (status := member(update, "status")) in FINAL_STATUSES:
             if status == "failed":
                 tracing.fail(call, status)
             call.end()

@@ -61,7 +61,10 @@ class _SharedDeltas(_Chunks, frozen=True):
     event_head: bytes
 
     def __call__(self, entries: Sequence[Entry], /) -> bytes:
-        head, pairs = self.event_head, zip(self.texts(entries), entries, strict=False)
+        return self.events(self.texts(entries), entries)
+
+    def events(self, texts: Sequence[bytes], entries: Sequence[Entry]) -> bytes:
+        head, pairs = self.event_head, zip(texts, entries, strict=False)
         return b"".join(
             [b"%b%b}\nid: %b\n\n" % (head, text, encode_position(each.position)) for text, each in pairs]
         )
@@ -165,7 +168,9 @@ class TurnDialect:
         if (chunks := self._chunks) and (self._has_opened or is_skipped) and (texts := chunks.texts([entry])):
             if is_skipped:
                 return []
-            return [chunks([entry]) if isinstance(chunks, _SharedDeltas) else encoder.serialize_deltas(texts)]
+            if isinstance(chunks, _SharedDeltas):
+                return [chunks.events(texts, [entry])]
+            return [encoder.serialize_deltas(texts)]
         opening = [] if is_skipped else self._open_once()
         events = encoder.encode(entry, is_pending=self._gate.is_pending(entry))
         self._chunks = self._chunks_like(entry)

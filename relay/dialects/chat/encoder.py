@@ -64,7 +64,7 @@ class TurnEncoder(ABC):
     trailer = b""
     """The bytes that follow a response's last event."""
     shares_deltas = True
-    """Further chunks of an open text bypass `encode`. Whether all readers get equal bytes for them.
+    """Whether all readers get the same bytes for the further chunks of an open text, which bypass `encode`.
 
     A subclass that numbers its events or needs a whole text turns this off, and has `serialize_deltas`.
     """

@@ -90,11 +90,13 @@ class MessageTurns:
         for mention in mentions:
             known = self._turns.setdefault(mention.name, [])
             if mention.effect == "grows":  # A chunk never continues the message of an earlier turn.
-                known += [turn] * (known[-1:] != [turn])
+                if known[-1:] != [turn]:
+                    known.append(turn)
                 continue
             home = next((each for each in reversed(known) if tree.descends(turn, abs(each))), 0)
             if mention.effect == "withdraws":
-                known += [-turn] * (home == mention.target)
+                if home == mention.target:
+                    known.append(-turn)
             elif home <= 0:
                 known.append(turn)
             elif home != turn and mention.effect == "replaces":

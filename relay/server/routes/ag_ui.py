@@ -341,7 +341,8 @@ async def _fill(
 
 async def _messages(path: list[FoldedTurn], without_roles: list[str]) -> list[Object]:
     await paced((thread := StoredThread()).read(path, is_gated=False))
-    ordered = await asyncio.sleep(0, with_results_after_calls(thread.messages))
+    ordered = with_results_after_calls(thread.messages)
+    await asyncio.sleep(0)  # In a long chat, ordering and filtering together would hold the loop for long.
     return [
         message
         for message in ordered

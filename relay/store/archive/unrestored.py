@@ -45,6 +45,7 @@ class Unrestored:
         """Raises if the bucket has a session of the pattern that Redis lacks, or may have one."""
         if await self._is_not_owner():
             raise RelayError("restore_needed", f"{Standing.NOT_OWNER.value}. {ADVICE}")
+        # No id has the byte 0xff, so in place of the star it sorts after every id with that prefix.
         bounds = b"[" + pattern.removesuffix("*").encode(), b"[" + pattern.encode().replace(b"*", b"\xff")
         command = ("ZRANGE", self._key, *bounds, "BYLEX", "LIMIT", 0, 1)
         while found := (await self._connections.call("read", slot_of(self._key), command))[0]:
