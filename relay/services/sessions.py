@@ -273,9 +273,11 @@ class SessionService:
     async def feedback_on(self, session: str, turn_ids: Sequence[int]) -> dict[int, list[Document]]:
         """A comment is meant for the app's makers, so the session's other readers do not get it."""
         self._require("read", session)
+        # All credentials with no subject count as one author, but one that cannot rate has written nothing.
+        may_be_author = self._subject is not None or "prompt" in self._grant.scopes
         found = defaultdict[int, list[Document]](list)
         for each in await self._log.feedback_on(session, turn_ids):
-            may_read = each.subject == self._subject or "admin" in self._grant.scopes
+            may_read = (may_be_author and each.subject == self._subject) or "admin" in self._grant.scopes
             found[each.turn].append(feedback_document(each) | ({} if may_read else {"comment": None}))
         return found
 

@@ -19,6 +19,13 @@ async def shown(chat, **query):
     ]
 
 
+async def test_a_visitor_with_no_subject_gets_no_comment_of_a_backend_with_none(site, chat):
+    backend, visitor = (chat.through(site, token(scope)) for scope in ("read prompt", "read"))
+    await rate(backend, await add_turn(chat, "Hi", "Hello"), -1, comment="Private")
+    assert await shown(backend) == [[(None, -1, "Private")]]
+    assert await shown(visitor) == [[(None, -1, None)]]
+
+
 async def test_each_subject_has_one_feedback_and_only_its_own_comment(site, chat):
     ann, bob, nobody = (chat.through(site, token("read prompt", sub=sub)) for sub in ("ann", 'b"\nob', None))
     old = await add_turn(chat, "Hi", "Hello")
