@@ -16,6 +16,7 @@ from relay.protocol.work import POLL_HEARTBEAT_SECONDS
 from relay.settings import Settings
 from tests.harness.archiving import turn, wait_until_moved
 from tests.harness.balancers import BALANCERS, start_balancer
+from tests.harness.buckets import minio_is_ready
 from tests.harness.credentials import SECRET, token
 from tests.harness.disks import files_with
 from tests.harness.draining import seconds_to_stop
@@ -235,14 +236,14 @@ def test_no_rewrite_undoes_a_restore_that_has_turned_the_append_only_file_off(st
 
 def test_composes_archive_works_with_its_minio(stack, tmp_path):
     services = compose_services(tmp_path, "compose.yaml", "compose.archive.yaml")
-    address = f"127.0.0.1:{free_port()}"
+    address = f"127.0.0.1:{(port := free_port())}"
     minio, env = services["minio"], services["relay-1"]["environment"]
     assert env == services["relay-2"]["environment"] and "RELAY_REDIS" in env and "ports" not in minio
 
     path = {"PATH": f"{Path(need('minio')).parent}:{os.defpath}", "HOME": str(tmp_path)}
     stack.process(
         [word.replace(":9000", address) for word in minio["entrypoint"]], env=minio["environment"] | path
-    )
+    ).wait_for(lambda: minio_is_ready(port))  # Until it is, a relay with an empty Redis answers 503.
     env = {name: value.replace("minio:9000", address) for name, value in env.items() if "ARCHIVE" in name}
     relay = stack.relay(redis := stack.redis(), env=env, archive_after=0.1)
     append(relay, "s", *turn("kept"))

@@ -47,6 +47,13 @@ class Folder(Place):
         self.url, self.env, self.store = self.path.as_uri(), {}, LocalStore(self.path, mkdir=True)
 
 
+def minio_is_ready(port):
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=1)
+    with contextlib.closing(connection), contextlib.suppress(OSError):
+        connection.request("GET", "/minio/health/cluster")
+        return connection.getresponse().status == 200
+
+
 class Minio(Process):
     def __init__(self, folder):
         self.port = free_port()
@@ -59,14 +66,8 @@ class Minio(Process):
 
     def start(self):
         super().start()
-        self.wait_for(self._is_ready, "MinIO to start")
+        self.wait_for(lambda: minio_is_ready(self.port), "MinIO to start")
         return self
-
-    def _is_ready(self):
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=1)
-        with contextlib.closing(connection), contextlib.suppress(OSError):
-            connection.request("GET", "/minio/health/cluster")
-            return connection.getresponse().status == 200
 
 
 class S3(Place):

@@ -121,8 +121,10 @@ async def test_a_workers_claim_that_a_failover_can_undo_is_not_acted_on(stack):
         runs.append(turn.prompt_text)
 
     async with working(redis, pool, answer):
-        chat = await Chat.create(stack.relay(redis, min_replicas=0), pool)  # Only the worker waits.
-        await chat.say("Before")
+        relay = stack.relay(redis, min_replicas=0)  # Only the worker waits.
+        # The cut may leave the first turn's ending unconfirmed, which would hold up a second turn of its chat.
+        earlier, chat = await Chat.create(relay, pool), await Chat.create(relay, pool)
+        await earlier.say("Before")
         await to_thread(redis.cut_replication)
         await chat.prompt("Undone")
         state = f"relay:{{{chat.session}}}:state"
