@@ -32,6 +32,7 @@ def question(**orders):
     tokens, words: the answer's frames, and the words in each
     paced: send 50 frames a second
     history: the worker reads the whole history first
+    recent: it calls `history()` first, which gives the last 50 turns
     approvals, at_once: the worker asks for so many approvals, so many at a time
     snapshots: the endpoint ends with a snapshot of the messages (1), and of a state that has them too (2)
     deltas: the endpoint adds so many notes to its state, each in a STATE_DELTA
@@ -58,6 +59,7 @@ async def _answer(turn):
     if orders["approvals"]:
         await _use_tools(turn, orders["approvals"], orders["at_once"])
     history = await turn.history(max_turns=10**6, max_chars=10**9) if orders["history"] else []
+    history = await turn.history() if orders["recent"] else history
     await turn.text(f"[{len(history)} 0]")
     for token in tokens_for(turn.prompt_text):
         if orders["paced"]:

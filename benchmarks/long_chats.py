@@ -7,6 +7,7 @@ processes that have served the chat before.
 import asyncio
 import contextlib
 import functools
+import itertools
 import json
 import statistics
 import time
@@ -51,23 +52,24 @@ async def first_token(results, rounds, scale):
         seeding = (site.long_chat(round(50 * scale), tokens=300 // words, words=words) for _ in range(CHATS))
         long = [chat for chat, _ in await asyncio.gather(*seeding)]
         loads = {"one chat": None, "50 within a second": 1 / CHATS, "50 at one moment": 0}
-        for name, gap in [*loads.items()] * rounds:
+        reads = {"history()": "recent", "whole history": "history"}
+        for (name, gap), (read, order) in [*itertools.product(loads.items(), reads.items())] * rounds:
             await site.restart()
             chats = long[:9] if gap is None else long
-            new, _ = await _first_tokens(site, [await site.new_chat() for _ in chats], gap)
+            new, _ = await _first_tokens(site, [await site.new_chat() for _ in chats], gap, order)
             for process in ("fresh", "seen"):
-                took, messages = await _first_tokens(site, chats, gap)
+                took, messages = await _first_tokens(site, chats, gap, order)
                 measures = {"ms": took, "a new chat, ms": new, "times a new chat's": took / new}
-                results.add(work, f"{name}, {process}", measures | {"messages given": messages})
+                results.add(work, f"{read}, {name}, {process}", measures | {"messages given": messages})
 
 
-async def _first_tokens(site, chats, gap):
+async def _first_tokens(site, chats, gap, order):
     """Each chat starts `gap` seconds after the one before. With no gap, it starts when that one has ended."""
     pages = [AiSdkChat(site, chat) for chat in chats]
 
     async def send(page, delay):
         await asyncio.sleep(delay)
-        await page.send(question(tokens=5 if gap is None else 50, paced=True, history=True))
+        await page.send(question(tokens=5 if gap is None else 50, paced=True, **{order: True}))
 
     await site.settle()
     if gap is None:

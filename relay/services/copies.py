@@ -172,7 +172,7 @@ class Copy:
 
 
 def _find_replacements(path: _Path, mentions: dict[int, list[Mention]]) -> Steps[None]:
-    messages, one_branch = MessageTurns(), Tree([], 0)
+    messages, one_branch = MessageTurns(), Tree()
     for turn in sorted(mentions):
         for target, mention in (yield from messages.add(turn, mentions[turn], one_branch)):
             if target <= path.through:

@@ -53,7 +53,9 @@ async def parsed(slices: AsyncGenerator[bytes]) -> Any:
 
 
 async def _filled(store: Store, session: str, exchange: Exchange, max_chars: int) -> Exchange:
-    texts = await parsed(store.log.conversations.fill(session, jsontext.dumps(exchange[:2])))
+    texts = await parsed(
+        store.log.conversations.fill(session, jsontext.dumps([exchange.prompt, exchange.answer]))
+    )
     prompt, *rest = history.UPLOAD.split(texts[0])
     for owner, file_id, name, text in zip(rest[::4], rest[1::4], rest[2::4], rest[3::4], strict=True):
         content = (

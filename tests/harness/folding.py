@@ -118,7 +118,7 @@ def views(path):
     exchanges = finish(history.select(path, 10**9, tools=True)).exchanges
     found = {
         "items": finish(turn_documents(path, Conversation())),
-        "history": [exchange[:3] for exchange in exchanges],
+        "history": [(each.prompt, each.answer, each.chars) for each in exchanges],
         "ai-sdk": finish(messages("s", path)),
         "ag-ui": [thread.messages, thread.state],
     }

@@ -104,14 +104,15 @@ def test_text_is_kept_whether_it_comes_as_one_block_or_as_a_list():
     st.sampled_from([{}, {"messageId": "m"}, {"messageId": "~abcdefgh"}, {"messageId": 7}]),
     st.sampled_from(["agent_message_chunk", "agent_thought_chunk", "user_message_chunk", "agent_message"]),
     st.sampled_from([{}, {"_meta": {"relay": {"child": True}}}]),
+    st.sampled_from([[], [update("notice", title="Partial")], [update("plan", entries=[])], [chunk("b")]]),
 )
-def test_the_shortcut_for_a_simple_turn_gives_what_the_fold_gives(asked, said, named, kind, of_child):
+def test_the_shortcut_for_a_simple_turn_gives_what_the_fold_gives(asked, said, named, kind, of_child, first):
     start, answer = prompt(""), update(kind, content={"type": "text", "text": said}, **named)
     start["params"]["prompt"] = [{"type": "text", "text": text} for text in asked]
     answer["params"] |= of_child
     ledger, entries = Ledger(), []
-    for offset, frame in enumerate(map(frames.from_dict, (start, answer, ending())), 1):
+    for offset, frame in enumerate(map(frames.from_dict, (start, *first, answer, ending())), 1):
         mark = ledger.fold(frame, offset)
         entries.append(Entry(offset, frame.data, ledger.turn, mark))
-    turn = FoldedTurn(1, 0, 0, 3, entries)
-    assert finish(history._exchanges(turn, False)) == finish(history._exchanges_by_fold(turn, False))
+    turn = FoldedTurn(1, 0, 0, len(entries), entries)
+    assert list(finish(history._exchanges(turn, False))) == finish(history._exchanges_by_fold(turn, False))

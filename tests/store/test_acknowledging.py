@@ -122,7 +122,7 @@ async def test_a_workers_claim_that_a_failover_can_undo_is_not_acted_on(stack):
 
     async with working(redis, pool, answer):
         relay = stack.relay(redis, min_replicas=0)  # Only the worker waits.
-        # The cut may leave the first turn's ending unconfirmed, which would hold up a second turn of its chat.
+        # The cut may leave the first turn's ending unconfirmed, which would hold up its chat's next turn.
         earlier, chat = await Chat.create(relay, pool), await Chat.create(relay, pool)
         await earlier.say("Before")
         await to_thread(redis.cut_replication)

@@ -69,20 +69,24 @@ class FoldedTurn:
         entries: Sequence[Entry] = (),
         following: int = 0,
     ) -> None:
-        self.id, self.after, self.last, self.entries = turn, after, last, entries
+        self.id, self.after, self.last = turn, after, last
+        # The garbage collector soon stops looking at a tuple of entries, as it never would at a list.
+        self.entries: Sequence[Entry] = tuple(entries)
         self.previous = previous
         """The turn before this one in the log, or 0."""
         self.following = following
         """The turn after this one in the log, once that is known. Until then, this one may grow."""
-        self.size = sum(len(entry.frame) for entry in entries)
-        self.has_gap = any(entry.mark == turns.HOLE for entry in entries)
-        self.revisions = [
-            (revision.turn, entry)
-            for entry in entries
-            if (revision := Revision.in_entry(entry)) and revision.turn and revision.turn < turn
-        ]
-        """This turn's revisions of earlier turns, each with the turn that it revises."""
+        self.size, self.has_gap = 0, False
         self._views: dict[Hashable, Any] = {}
+        revisions: list[tuple[int, Entry]] = []
+        for entry in entries:
+            self.size += len(entry.frame)
+            if entry.mark == turns.HOLE:
+                self.has_gap = True
+            elif entry.mark == turns.OTHER and (revision := Revision.in_entry(entry)):
+                revisions += [(revision.turn, entry)] if revision.turn and revision.turn < turn else []
+        self.revisions = tuple(revisions)
+        """This turn's revisions of earlier turns, each with the turn that it revises."""
 
     @property
     def is_running(self) -> bool:
@@ -102,6 +106,10 @@ class FoldedTurn:
     def weight(self) -> int:
         """About the memory that the turn takes, with one view of it."""
         return 2 * self.size + _ENTRY_OBJECT_BYTES * (len(self.entries) + 1)
+
+    def kept_view(self, name: Hashable) -> Any:
+        """What `view` has kept under that name, or None."""
+        return self._views.get(name)
 
     def view(self, name: Hashable, make: Callable[[], Steps[_View]]) -> Steps[_View]:
         """What `make` gives. That is kept with a finished turn, so no caller may change it."""

@@ -6,6 +6,8 @@ from functools import partial
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
+import msgspec
+
 from relay.protocol import files, turns
 from relay.protocol.conversation import placeholders
 from relay.protocol.conversation.fold import Conversation
@@ -32,7 +34,7 @@ def is_generated_id(message_id: object) -> bool:
     return isinstance(message_id, str) and _GENERATED_ID.fullmatch(message_id) is not None
 
 
-class Exchange(NamedTuple):
+class Exchange(msgspec.Struct, frozen=True, gc=False):
     """What the user said and what the agent then said. Either may be empty. History is cut between these."""
 
     prompt: str
@@ -54,9 +56,9 @@ def select(path: Sequence[FoldedTurn], max_chars: int, *, tools: bool) -> Steps[
     With `tools`, each tool call's title is a line of the agent's answer.
     """
     newest_first: list[Exchange] = []
-    chars = 0
+    chars, name = 0, ("history", tools)
     for turn in reversed(path):
-        exchanges = yield from turn.view(("history", tools), partial(_exchanges, turn, tools))
+        exchanges = turn.kept_view(name) or (yield from turn.view(name, partial(_exchanges, turn, tools)))
         for exchange in reversed(exchanges):
             if newest_first and chars + exchange.chars > max_chars:
                 return Selection(newest_first[::-1], False)
@@ -113,15 +115,15 @@ def _name_of(block: object) -> object:
     return member(block, "_meta", "filename") or member(block, "uri") or name or member(block, "type")
 
 
-def _exchanges(turn: FoldedTurn, tools: bool) -> Steps[list[Exchange]]:
+def _exchanges(turn: FoldedTurn, tools: bool) -> Steps[tuple[Exchange, ...]]:
     """A turn whose start is trimmed has none."""
     if not turn.has_start:
-        return []
+        return ()
     if (simple := simple_turn(turn)) is None:
-        return (yield from _exchanges_by_fold(turn, tools))
+        return tuple((yield from _exchanges_by_fold(turn, tools)))
     has_own_id = simple.message_id is not None and not is_generated_id(simple.message_id)
     prompt, answer = _BREAK + simple.prompt, _BREAK + simple.answer if has_own_id else simple.answer
-    return [Exchange(prompt, answer, len(prompt) + len(answer))]
+    return (Exchange(prompt, answer, len(prompt) + len(answer)),)
 
 
 def _exchanges_by_fold(turn: FoldedTurn, tools: bool) -> Steps[list[Exchange]]:

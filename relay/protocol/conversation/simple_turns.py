@@ -1,6 +1,7 @@
 """Reads the text of the commonest kind of turn in a tenth of the time that the fold takes.
 
-Such a turn is a prompt of text, one message of text and an ending. Tests hold the result equal to the fold's.
+Such a turn is a prompt of text, one message of text and an ending. A notice may come before the message,
+as when the agent was given only the last turns. Tests hold the result equal to the fold's.
 """
 
 from typing import Literal, NamedTuple
@@ -49,18 +50,33 @@ class _Answer(msgspec.Struct, gc=False):
     params: _AnswerParams
 
 
+class _NoticeUpdate(msgspec.Struct, gc=False, rename="camel"):
+    session_update: Literal["notice"]
+
+
+class _NoticeParams(msgspec.Struct, gc=False):
+    update: _NoticeUpdate
+
+
+class _Notice(msgspec.Struct, gc=False):
+    params: _NoticeParams
+
+
+_decode_notice = msgspec.json.Decoder(_Notice).decode
 _MARKS = (turns.PROMPT, turns.CONTENT, turns.END)
 _decode_prompt, _decode_answer = msgspec.json.Decoder(_Prompt).decode, msgspec.json.Decoder(_Answer).decode
 
 
 def simple_turn(turn: FoldedTurn) -> SimpleTurn | None:
     """None for any other turn."""
-    if len(turn.entries) != len(_MARKS):
+    if len(turn.entries) not in (3, 4):
         return None
-    start, said, ending = turn.entries
+    start, *notices, said, ending = turn.entries
     if (start.mark, said.mark, ending.mark) != _MARKS:
         return None
     try:
+        for notice in notices:
+            _decode_notice(notice.frame)
         blocks, update = _decode_prompt(start.frame).params.prompt, _decode_answer(said.frame).params.update
     except (msgspec.DecodeError, UnicodeError):
         return None

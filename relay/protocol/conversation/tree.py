@@ -5,9 +5,14 @@ entry names its turn, so the forks are all the index that is needed, and a write
 cannot put it out of date. Between two forks lies a run of turns, each the parent of the next.
 """
 
-import copy
+import math
 from bisect import bisect_right
 from typing import NamedTuple
+
+import msgspec
+
+_CHARS_AT_ONCE = 64 * 1024
+_decode_numbers = msgspec.json.Decoder(list[int]).decode
 
 
 class Fork(NamedTuple):
@@ -25,48 +30,76 @@ def encode_forks(forks: list[Fork]) -> str:
     return "".join(f"{turn} {parent} {previous}\n" for turn, parent, previous in forks)
 
 
-class Tree:
-    def __init__(self, forks: list[Fork], latest: int) -> None:
-        self.latest, self.has_forks = latest, bool(forks)
-        self._forks, self._starts = forks, [fork.turn for fork in forks]
-        self._parents = {fork.turn: fork.parent for fork in forks}
-        self._forked: dict[int, list[int]] = {}
-        for fork in forks:
-            self._forked.setdefault(fork.parent, []).append(fork.turn)
+class ForkIndex:
+    """A session's forks, as `encode_forks` gives them.
 
-    def with_latest(self, latest: int) -> "Tree":
-        """The tree after more turns that are no forks."""
-        tree = copy.copy(self)
-        tree.latest = latest
-        return tree
+    A question about a turn needs only the forks from that turn on, and most are about the last turns. So the
+    text is parsed from its end, as far back as a question needs.
+    """
+
+    def __init__(self, text: str = "") -> None:
+        self.text = text
+        self.turns: list[int] = []
+        self.previous: list[int] = []
+        """For each of `turns`, the turn before it in the log."""
+        self.parents: dict[int, int] = {}
+        self.children: dict[int, list[int]] = {}
+        self._unparsed_chars, self._complete_from = len(text), math.inf if text else 0
+
+    def starting_at(self, turn: int) -> "ForkIndex":
+        """This index, which now has every fork from that turn on."""
+        while turn < self._complete_from:
+            self._parse_more()
+        return self
+
+    def _parse_more(self) -> None:
+        end = self._unparsed_chars
+        start = self._unparsed_chars = self.text.rfind("\n", 0, max(0, end - _CHARS_AT_ONCE)) + 1
+        # JSON's parser reads the numbers several times as fast as `int` does.
+        numbers = _decode_numbers("[" + self.text[start : end - 1].replace("\n", ",").replace(" ", ",") + "]")
+        turns, parents = numbers[::3], numbers[1::3]
+        self.turns[:0], self.previous[:0] = turns, numbers[2::3]
+        self.parents.update(zip(turns, parents, strict=True))
+        for turn, parent in zip(turns, parents, strict=True):
+            self.children.setdefault(parent, []).append(turn)
+        self._complete_from = turns[0] if start else 0
+
+
+class Tree:
+    def __init__(self, forks: ForkIndex | None = None, latest: int = 0) -> None:
+        self.forks, self.latest = forks or ForkIndex(), latest
+        self.has_forks = bool(self.forks.text)
 
     def parent(self, turn: int, previous: int) -> int:
         """`previous` is the turn before it in the log."""
-        return self._parents.get(turn, previous)
+        return self.forks.starting_at(turn).parents.get(turn, previous) if self.has_forks else previous
 
     def children(self, parent: int, following: int | None) -> list[int]:
         """`following` is the turn after it in the log, if there is one."""
-        forked = self._forked.get(parent, [])
-        return forked if following is None or following in self._parents else sorted([following, *forked])
+        forks = self.forks.starting_at(parent)
+        unforked = [] if following is None or following in forks.parents else [following]
+        return sorted([*unforked, *forks.children.get(parent, ())])
 
     def has_forks_at(self, parent: int) -> bool:
-        return parent in self._forked
+        return parent in self.forks.starting_at(parent).children
 
     def latest_descendant(self, turn: int) -> int:
         """The newest turn that descends from this one, or the turn itself if none does."""
+        forks = self.forks.starting_at(turn)
         own = self._run_of(turn)
         runs, last = {own}, own
-        for run, fork in enumerate(self._forks[own:], own + 1):
-            if fork.parent >= turn and self._run_of(fork.parent) in runs:
+        for run, fork in enumerate(forks.turns[own:], own + 1):
+            if (parent := forks.parents[fork]) >= turn and self._run_of(parent) in runs:
                 runs.add(last := run)
-        return self._forks[last].previous if last < len(self._forks) else self.latest
+        return forks.previous[last] if last < len(forks.turns) else self.latest
 
     def descends(self, turn: int, ancestor: int) -> bool:
         """Whether `ancestor` is on the path to `turn`. A turn descends from itself."""
+        forks = self.forks.starting_at(ancestor)
         while turn >= ancestor and (run := self._run_of(turn)) != self._run_of(ancestor):
-            turn = self._forks[run - 1].parent
+            turn = forks.parents[forks.turns[run - 1]]
         return turn >= ancestor
 
     def _run_of(self, turn: int) -> int:
-        """The number of the turn's run, which is how many forks there are up to and including the turn."""
-        return bisect_right(self._starts, turn)
+        """The number of the turn's run: how many of the parsed forks there are, up to and including it."""
+        return bisect_right(self.forks.turns, turn)

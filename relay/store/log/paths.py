@@ -119,6 +119,8 @@ class Paths:
             path.append(child)
             last = self.tree.parent(last, child.previous)
         if path:
+            if count > 1 and stop == 1:
+                self._turns.note_wanted(path[-1].id if last else 0)
             self._note_read(path[0])
         return path[::-1]
 

@@ -58,6 +58,10 @@ class TurnReader:
             known.following = child.id
         return known if known.following or known.last >= self._tail else None
 
+    def note_wanted(self, oldest: int) -> None:
+        """A path was read back to that turn, or with 0 to its start."""
+        self._cached.wanted_from = oldest
+
     def start_if_cached(self, turn: int) -> FoldedTurn | None:
         """The turn, or as much of its beginning as this process has."""
         return self._cached.turns.get(turn) if turn <= self._tree.latest else None

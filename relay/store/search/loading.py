@@ -24,7 +24,7 @@ async def load(log: SessionLog, session: str, version: Version, known: SessionTe
     texts, revisions, messages = dict[int, bytes](), dict[int, list[Entry]](), MessageTurns()
     if not known and (turns := await log.conversations.archived_turns(session, int(version.tail or 0))):
         # These turns come without their branches, and only a replaced message needs those.
-        await paced(_add_changes(turns, revisions, messages, Tree([], 0)))
+        await paced(_add_changes(turns, revisions, messages, Tree()))
         if all(Revision.in_entry(entry) for entries in revisions.values() for entry in entries):
             return await _text_with(log, session, version, turns, texts, revisions, messages)
         revisions, messages = {}, MessageTurns()
