@@ -3,6 +3,7 @@
 import argparse
 import functools
 import gc
+import os
 import resource
 import signal
 import time
@@ -32,6 +33,7 @@ from benchmarks import (
     workers,
 )
 from benchmarks.results import Results
+from benchmarks.whole_chats import scenarios as whole_chats
 
 FOLDER = Path(__file__).with_name("results")
 OPEN_FILES = 16_384
@@ -39,6 +41,7 @@ OPEN_FILES = 16_384
 SCENARIOS = {
     scenario.__name__: scenario
     for scenario in (
+        *(whole_chats.chats, whole_chats.older_chats, whole_chats.lone_chat, whole_chats.round_trips),
         *(
             live.tokens,
             live.delay,
@@ -88,7 +91,7 @@ def main():
         parser.error(f"10,000 readers need {OPEN_FILES} open files, and `ulimit -Hn` allows {most}")
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
-    folder, results = FOLDER / time.strftime("%Y%m%d-%H%M%S"), Results()
+    folder, results = FOLDER / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}", Results()
     folder.mkdir(parents=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped too
     gc.disable()  # a pause in the readers would count as the server's latency

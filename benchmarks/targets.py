@@ -22,6 +22,12 @@ MEMORY = "A replica's memory"
 WEBHOOKS = "Webhooks, 100 turns/s"
 PORTABILITY = "Many sessions, by the commands"
 CRASH, HAND_OVER, STEP = "Going on after a crash", "Going on after a hand-over", "A step of one token"
+CHATS, FEW_CHATS, TURN_CPU = "50 chats at once", "10 chats at once", "CPU ms/turn"
+LONE, ONE_TOKEN = "First token of a lone new chat", "A turn of one token"
+
+
+def after(turns):
+    return f"{CHATS}, after {turns} turns"
 
 
 def sized(work, scale):
@@ -31,6 +37,17 @@ def sized(work, scale):
 # fmt: off
 # What it is; the bound; the figure; and the figure that it is divided by, if any.
 AT_MOST = [
+    *((f"A turn: CPU, times that of {peer}", bound, (CHATS, "relay", TURN_CPU), (CHATS, peer, TURN_CPU))
+      for peer, bound in (("plain route", 2), ("resumable-stream", 1))),
+    *((f"The same after {turns} turns, times that of plain route", 2.3, (after(turns), "relay", TURN_CPU),
+       (after(turns), "plain route", TURN_CPU)) for turns in (50, 500)),
+    ("The same with the worker on HTTP", 2.7, (CHATS, "relay, worker on HTTP", TURN_CPU),
+     (CHATS, "plain route", TURN_CPU)),
+    ("A turn among 10 chats: CPU, times Aegra's", 0.3, (FEW_CHATS, "relay", TURN_CPU),
+     (FEW_CHATS, "Aegra", TURN_CPU)),
+    (f"{LONE}, times resumable-stream's", 2, (LONE, "relay", "ms"), (LONE, "resumable-stream", "ms")),
+    (f"{ONE_TOKEN}: scripts", 8, (ONE_TOKEN, "relay", "scripts")),
+    ("A token among 50 chats: bytes of Redis's memory", 140, (CHATS, "relay", "Redis bytes/token")),
     *((f"To {verb} 10,000 sessions: peak memory, times that of 1,000", 1.5,
        (PORTABILITY, f"{verb} 10,000", "peak MiB"), (PORTABILITY, f"{verb} 1,000", "peak MiB"))
       for verb in ("export", "import", "erase")),

@@ -1,0 +1,77 @@
+"""What a whole chat costs: CPU for a turn, the first token, Redis's memory and its scripts."""
+
+import asyncio
+import statistics
+import time
+
+from benchmarks.chats import http_client
+from benchmarks.targets import CHATS, LONE, ONE_TOKEN, after
+from benchmarks.whole_chats.backends import PlainRoute, Relay, RelayOverHttp, RelayUnjoined
+from benchmarks.whole_chats.pages import TOKENS_A_TURN, Chat, cost_of_a_turn, settle, warm_chats
+
+_TURNS_COUNTED, _PAUSE_SECONDS = 20, 0.2
+
+
+async def chats(results, rounds):
+    """50 new chats at once, each with a turn of 300 tokens at 50 a second."""
+    await _compare(results, CHATS, (PlainRoute, Relay, RelayOverHttp, RelayUnjoined) * rounds, 50, 0)
+
+
+async def older_chats(results, rounds):
+    """The same after 50 turns, and after 500."""
+    for turns in (50, 500):
+        await _compare(results, after(turns), (PlainRoute, Relay) * rounds, 50, turns)
+
+
+async def _compare(results, work, kinds, count, turns):
+    for kind in kinds:
+        async with http_client() as http:
+            with kind() as backend:
+                pages = await warm_chats(backend, http, count, turns)
+                memory = _redis_memory(backend)
+                measures = await cost_of_a_turn(backend, http, pages)
+                if memory:
+                    measures["Redis bytes/token"] = (_redis_memory(backend) - memory) / count / TOKENS_A_TURN
+        results.add(work, kind.name, measures)
+
+
+def _redis_memory(backend):
+    if not isinstance(backend, Relay):
+        return 0
+    memory = backend.store.client.info("memory")
+    return memory["used_memory"] - memory["mem_clients_normal"]
+
+
+async def lone_chat(results, rounds):
+    """The first token of a new chat on an idle backend, as the median of 30."""
+    for kind in (PlainRoute, Relay, RelayOverHttp) * rounds:
+        async with http_client() as http:
+            with kind() as backend:
+                pages = await warm_chats(backend, http, 30, 0)
+                for page in pages:
+                    await page.send(http, tokens=2, delay=0.05)
+        results.add(LONE, kind.name, {"ms": statistics.median(page.first_token_ms for page in pages)})
+
+
+async def round_trips(results, rounds):
+    """Redis's scripts and commands for a turn of one token, less those of the same time with no turn."""
+    for _ in range(rounds):
+        async with http_client() as http:
+            with Relay() as relay:
+                await (page := Chat(relay)).send(http, tokens=1)
+                await settle(relay)
+                first, started = _calls(relay), time.monotonic()
+                for _ in range(_TURNS_COUNTED):
+                    await page.send(http, tokens=1)
+                    await asyncio.sleep(_PAUSE_SECONDS)
+                second = _calls(relay)
+                await asyncio.sleep(time.monotonic() - started)
+                third = _calls(relay)
+        counts = {name: (2 * second[name] - first[name] - third[name]) / _TURNS_COUNTED for name in first}
+        results.add(ONE_TOKEN, "relay", counts)
+
+
+def _calls(relay):
+    """The commands include those that the scripts run."""
+    calls = {name: each["calls"] for name, each in relay.store.client.info("commandstats").items()}
+    return {"scripts": calls["cmdstat_evalsha"], "commands": sum(calls.values())}
