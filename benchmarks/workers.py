@@ -134,4 +134,4 @@ async def workers(results, rounds):
 
 
 if __name__ == "__main__":
-    Worker(POOL, sys.argv[1], max_turns=CHATS).run(answer)
+    Worker(POOL, sys.argv[1], max_turns=CHATS, join_text=False).run(answer)

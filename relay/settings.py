@@ -115,6 +115,8 @@ class Settings:
     publish_buffer_bytes: int = _setting(
         32 * MIB, "publisher", "Unacknowledged frames that a writer holds. It keeps as many "
         "acknowledged ones, to repair a failover.", "BYTES")
+    join_text: bool = _setting(
+        True, "publisher", "While a writer is busy, join a message's tokens of up to 50 ms into one frame.")
 
     host: str = _setting(
         "127.0.0.1", "server", "Address to listen on.", "ADDRESS")

@@ -158,7 +158,7 @@ class Endpoint(ABC):
                     await self.refuse(response)
                 async for message in source:
                     for frame in translator.add(message.data) if message.data else ():
-                        await runner.turn.send(frame)
+                        await runner.turn.send_translated(frame)
                     if translator.is_done:
                         return
                     if pacer.is_due:  # One read of the socket may bring thousands of events.

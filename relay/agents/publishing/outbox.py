@@ -15,6 +15,7 @@ from typing import Any
 
 import msgspec
 
+from relay.agents.publishing.joining import HeldText
 from relay.agents.publishing.outbox_state import (
     BATCH_BYTES,
     WIND_DOWN_FRAMES,
@@ -55,6 +56,8 @@ class Outbox:
         self.on_frame: Callable[[MarkedFrame], None] | None = None
         self.in_use = False
         """Whether a `TurnWriter` is using this outbox."""
+        self.held: HeldText | None = None
+        """Text that follows the queued frames, and may yet be joined with more."""
         self._target, self._name, self._id = target, name, secrets.token_hex(6)
         self._retries = Retries(settings.retries, settings.permission_timeout) if settings.retries else None
         self._timeout, self._give_up_at = settings.publish_timeout or math.inf, math.inf
@@ -76,12 +79,19 @@ class Outbox:
 
     def add(self, frame: MarkedFrame) -> None:
         """Queue a frame without waiting. The caller has made sure that the buffer has room for it."""
+        if self.held:
+            self.release_held()
         if frame.mark in turns.STARTS and not self.lease.running:
             self.cancelled = asyncio.Event()
         if self.on_frame:
             self.on_frame(frame)
         self._window.add(self.lease.on_frame(frame, time.monotonic()))
         self._has_work.set()
+
+    def release_held(self) -> None:
+        if held := self.held:
+            self.held = None
+            self.add(held.as_frame(self.session))
 
     def end(self, outcome: Mapping[str, Any]) -> None:
         """End the running turn, if there is one, with a response that has this `result` or `error`."""
@@ -121,6 +131,7 @@ class Outbox:
 
     async def flush(self, *, bad_frames: bool = False) -> None:
         """Wait until every queued frame is acknowledged. With `bad_frames`, also raise for a refused one."""
+        self.release_held()
         if self._window.waiting:
             await self._wait(self._window.next)
         self.errors.raise_pending(bad_frames=bad_frames)
@@ -338,6 +349,7 @@ class Outbox:
             self._target.listen(self.session, self.poll_soon if wanted else None)
 
     def _shut_down(self) -> None:
+        self.release_held()
         refusal = self.errors.fatal or RelayError("not_stored", "the publisher is closed")
         if count := len(self._window.waiting):
             self.errors.note_fatal(RelayError(refusal.code, f"{refusal.detail} (frames not stored: {count})"))

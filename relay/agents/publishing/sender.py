@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import msgspec
 
+from relay.agents.publishing import joining
 from relay.agents.publishing.outbox import Outbox
 from relay.agents.publishing.outbox_state import BufferUsage
 from relay.agents.publishing.targets import Target
@@ -49,6 +50,11 @@ class Sender:
         self._outboxes: dict[str, Outbox] = {}
         self._ticking: asyncio.Task[None] | None = None
         self._sent = 0
+        self._ticker = joining.Ticker()
+        # A filter must see each chunk as it was written, and raise in the call that wrote it.
+        self._joins = (
+            settings.join_text and not filter and self._limits.frame_bytes >= joining.MOST_FRAME_BYTES
+        )
         target.on_possible_loss(self._poll_all)
 
     @property
@@ -81,6 +87,7 @@ class Sender:
         if self.closed:
             return
         self.closed = True
+        self._ticker.stop()
         try:
             for outbox in self._outboxes.values():
                 outbox.give_up_after(self.settings.publish_timeout or _CLOSE_SECONDS)
@@ -147,6 +154,25 @@ class Sender:
         self._sent += 1
         if self._sent % _YIELD_EVERY == 0:  # A caller's tight loop must not starve the outbox's task.
             await asyncio.sleep(0)
+
+    def hold(self, outbox: Outbox, message: joining.Message | None, text: str) -> bool:
+        """Take a further chunk of the message, to be joined with others. After False, the caller adds it."""
+        if not self._joins:
+            return False
+        self._ticker.count_chunk(outbox.session)
+        if not (message and self._ticker.is_busy):
+            return False
+        if held := outbox.held:
+            # Text that does not fit takes the usual way, where a caller's tight loop has to pause.
+            if fits := held.message == message and len(held.text) + len(text) <= joining.MOST_CHARS:
+                held.text += text
+            return fits
+        if len(text) > joining.MOST_CHARS or not self._buffer.has_room(joining.MOST_FRAME_BYTES):
+            return False
+        outbox.errors.raise_pending()
+        outbox.held = joining.HeldText(message, text)
+        self._ticker.call_at_tick(outbox.release_held)
+        return True
 
     def forget_if_refused(self, outbox: Outbox) -> None:
         if outbox.errors.fatal and self._outboxes.get(outbox.session) is outbox:

@@ -41,12 +41,16 @@ class Turn:
         self._writer.stop_reason = reason
 
     async def text(self, text: str) -> None:
-        """Add to the agent's message."""
-        await self.update({"sessionUpdate": "agent_message_chunk", "content": _text(text)})
+        """Add to the agent's message. A busy writer joins the texts of up to 50 ms into one frame."""
+        await self._say("agent_message_chunk", _checked(text))
 
     async def thought(self, text: str) -> None:
         """Add to the agent's reasoning."""
-        await self.update({"sessionUpdate": "agent_thought_chunk", "content": _text(text)})
+        await self._say("agent_thought_chunk", _checked(text))
+
+    async def _say(self, kind: str, text: str) -> None:
+        if not self._writer.hold_text(kind, text):
+            await self._writer.add_text(kind, text)
 
     async def update(self, update: Mapping[str, Any] | Model) -> None:
         """Send any ACP session update, such as a tool call or a plan. A chunk gets a `messageId`."""
@@ -59,7 +63,7 @@ class Turn:
 
     async def revise(self, message_id: str, text: str, *, turn: int | None = None) -> None:
         """Replace a message of this turn, or of the earlier `turn`, with this text."""
-        await self._revise(turn, messageId=message_id, content=[_text(text)])
+        await self._revise(turn, messageId=message_id, content=[{"type": "text", "text": _checked(text)}])
 
     async def withdraw(
         self, message_id: str | None = None, *, tool_call_id: str | None = None, turn: int | None = None
@@ -142,7 +146,7 @@ def _fields(update: object) -> dict[str, Any]:
         raise RelayError("invalid_frame", f"not JSON: {error}") from None
 
 
-def _text(text: str) -> dict[str, str]:
+def _checked(text: str) -> str:
     if not isinstance(text, str):
         raise RelayError("invalid_frame", f"text must be a str, not {type(text).__name__}")
-    return {"type": "text", "text": text}
+    return text

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Any, Self
 
+from relay.agents.publishing.joining import Message, chunk_of
 from relay.agents.publishing.sender import FrameLike, Sender
 from relay.protocol import frames, jsontext, notes, turns
 from relay.protocol.errors import RelayError, TurnError
@@ -21,7 +22,8 @@ logger = logging.getLogger("relay.publisher")
 
 _ENDING_SECONDS = 5.0
 """How long a turn that has failed waits for its ending to be stored."""
-_CHUNKS = ("agent_message_chunk", "agent_thought_chunk", "user_message_chunk")
+_JOINED = ("agent_message_chunk", "agent_thought_chunk")
+_CHUNKS = (*_JOINED, "user_message_chunk")
 
 
 class TurnTimeout(TimeoutError):
@@ -98,6 +100,8 @@ class TurnWriter:
         self._sender = sender
         self.v2_fields = V2Fields()
         self._has_ended = False
+        self._begun: Message | None = None
+        """The last message whose first text has been sent."""
 
     @property
     def message_id(self) -> str | None:
@@ -131,8 +135,28 @@ class TurnWriter:
             fields["messageId"] = message[1]
         await self._add(self._prepare(frames.update(self.session, fields)), message)
 
+    def hold_text(self, kind: str, text: str, message_id: str | None = None) -> bool:
+        """Whether a busy writer has taken the text, to join it with more. If not, call `add_text`."""
+        self._require_running()
+        message = self.v2_fields.message if message_id is None else (kind, message_id)
+        goes_on = text and message == self._begun and message and message[0] == kind
+        return self._sender.hold(self.outbox, message if goes_on else None, text)
+
+    async def add_text(self, kind: str, text: str, message_id: str | None = None) -> None:
+        fields = {"sessionUpdate": kind, "content": {"type": "text", "text": text}}
+        await self.update(fields if message_id is None else fields | {"messageId": message_id})
+        if text:
+            self._begun = self.v2_fields.message if message_id is None else (kind, message_id)
+
     async def send(self, frame: FrameLike) -> None:
         await self._add(self._prepare(frame))
+
+    async def send_translated(self, frame: Mapping[str, Any]) -> None:
+        """Send a frame that was made of an endpoint's event. If it is a plain token, it may be joined."""
+        if (chunk := _plain_chunk(self.session, frame)) is None:
+            await self.send(frame)
+        elif not self.hold_text(*chunk):
+            await self.add_text(*chunk)
 
     async def send_unfiltered(self, frame: FrameLike) -> None:
         """For a frame of the relay's own that has nothing of the agent's, and that a retry depends on."""
@@ -263,6 +287,22 @@ class TurnWriter:
         error_id = secrets.token_hex(6)
         logger.error("A turn in session %r failed; error id %s", self.session, error_id, exc_info=error)
         return failure("agent_error", "The agent failed.", errorId=error_id)
+
+
+def _plain_chunk(session: str, frame: Mapping[str, Any]) -> tuple[str, str, str] | None:
+    """The kind, the text and the message's id of a chunk that has nothing else."""
+    match frame:
+        case {
+            "params": {
+                "update": {"sessionUpdate": kind, "content": {"text": str(text)}, "messageId": str(name)}
+            }
+        }:
+            return (
+                (kind, text, name)
+                if kind in _JOINED and frame == chunk_of(session, (kind, name), text)
+                else None
+            )
+    return None
 
 
 def _as_json_rpc_error(error: TurnError) -> dict[str, Any]:

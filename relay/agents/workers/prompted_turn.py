@@ -56,6 +56,9 @@ class PromptedTurn(Turn):
         """Inside a step, a key that is the same each time the step runs. Use it as an idempotency key."""
         return self._steps.key_for()
 
+    async def _say(self, kind: str, text: str) -> None:
+        await self._steps.write(partial(super()._say, kind, text), (kind, text))
+
     async def update(self, update: Mapping[str, Any] | Model) -> None:
         await self._steps.write(partial(super().update, update), update)
 
