@@ -77,7 +77,7 @@ _members, _items = decoder(dict[str, msgspec.Raw]), decoder(list[msgspec.Raw])
 
 def without_bom(data: bytes) -> bytes:
     """Bytes that are not UTF-8 stay, so that the parser can say where they are."""
-    return data.decode("utf-8-sig", "surrogateescape").encode("utf-8", "surrogateescape")
+    return data.removeprefix(b"\xef\xbb\xbf")
 
 
 def parse_object(

@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -53,6 +54,9 @@ class Connection(HttpToolsProtocol):
     unparsed_bytes = 0
     _without_upgrade = b""
     _timer: asyncio.TimerHandle | None = None
+    idle_until = 0.0
+    """While the connection waits for its next request, the time at which it is closed. Otherwise 0."""
+    _idle_timer: asyncio.TimerHandle | None = None
 
     @property
     def can_write(self) -> bool:
@@ -103,15 +107,17 @@ class Connection(HttpToolsProtocol):
         # Each request's scope points back here. That cycle would keep it all until a full garbage collection.
         self.scope = self.cycle = self._running = None  # type: ignore[assignment]
         self.pipeline.clear()
-        self._unset_keepalive_if_required()
+        if self._idle_timer:
+            self._idle_timer.cancel()
+            self._idle_timer = None
 
     def data_received(self, data: bytes) -> None:
-        self._unset_keepalive_if_required()
+        self.idle_until = 0.0
         self.unparsed_bytes += len(data)
         self._parse(data)
         if self.unparsed_bytes > self.settings.max_header_bytes or len(self.headers or ()) > _MAX_HEADERS:
             self._refuse_large_head()
-        elif not self.timeout_keep_alive_task and (self.cycle is None or self.cycle.response_complete):
+        elif not self.idle_until and (self.cycle is None or self.cycle.response_complete):
             self.start_read_timeout()
 
     def _parse(self, data: bytes) -> None:
@@ -127,7 +133,7 @@ class Connection(HttpToolsProtocol):
                 self.unparsed_bytes = len(data)
 
     def on_message_begin(self) -> None:
-        self._unset_keepalive_if_required()
+        self.idle_until = 0.0
         super().on_message_begin()
 
     def on_headers_complete(self) -> None:
@@ -167,15 +173,29 @@ class Connection(HttpToolsProtocol):
         super().on_message_complete()
         if self.cycle.response_complete:  # The rest of a refused body has come, so the connection is idle.
             self.stop_timer()
-            self.timeout_keep_alive_task = self.loop.call_later(
-                self.timeout_keep_alive, self.timeout_keep_alive_handler
-            )
+            self._begin_idling()
 
     def on_response_complete(self) -> None:
         # uvicorn would keep the start of a refused body for as long as the connection stays open.
         if self._running and self._running.response_complete:
             self._running.body = bytearray()
-        super().on_response_complete()
+        if self.pipeline or self.transport.is_closing():
+            return super().on_response_complete()
+        self.flow.resume_reading()
+        self._begin_idling()
+
+    def _begin_idling(self) -> None:
+        """uvicorn would set a timer and cancel it for each request. This one runs on, and then checks."""
+        self.idle_until = time.monotonic() + self.timeout_keep_alive
+        if self._idle_timer is None:
+            self._idle_timer = self.loop.call_later(self.timeout_keep_alive, self._close_if_idle)
+
+    def _close_if_idle(self) -> None:
+        self._idle_timer = None
+        if (seconds := self.idle_until - time.monotonic()) > 0:
+            self._idle_timer = self.loop.call_later(seconds, self._close_if_idle)
+        elif self.idle_until:
+            self.transport.close()
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         self._running = cycle

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from importlib.metadata import version
 from typing import get_args
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Info, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from relay.protocol.errors import STATUS
+from relay.server.histogram import LoopHistogram
 from relay.server.turn_metrics import TurnMetrics
 from relay.store import ArchiveStats, GiveUpCause, InSyncSet, PoolLoad
 
@@ -118,8 +119,9 @@ class Metrics(Collector):
     def _gauge(self, name: str, about: str) -> Gauge:
         return Gauge(f"relay_{name}", about, registry=self.registry)
 
-    def _histogram(self, name: str, about: str) -> Histogram:
-        return Histogram(f"relay_{name}_seconds", about, buckets=_SECONDS, registry=self.registry)
+    def _histogram(self, name: str, about: str) -> LoopHistogram:
+        self.registry.register(histogram := LoopHistogram(f"relay_{name}_seconds", about, _SECONDS))
+        return histogram
 
     def _counter(self, name: str, about: str, **labels: tuple[str, ...]) -> Counter:
         counter = Counter(f"relay_{name}", about, list(labels), registry=self.registry)

@@ -32,8 +32,20 @@ class Problem(Struct, rename="camel"):
     ] = UNSET
 
 
+class _JsonResponse(Response):
+    """Starlette's constructor would encode the same headers anew for each append."""
+
+    media_type, background = "application/json", None
+    _PRIVATE = tuple((name.lower().encode(), value.encode()) for name, value in PRIVATE_HEADERS.items())
+
+    def __init__(self, body: bytes, status_code: int) -> None:
+        self.body, self.status_code = body, status_code
+        length = (b"content-length", b"%d" % len(body))
+        self.raw_headers = [*self._PRIVATE, length, (b"content-type", b"application/json")]
+
+
 def json_response(document: Any, status_code: int = 200) -> Response:
-    return Response(jsontext.dumps(document), status_code, PRIVATE_HEADERS, "application/json")
+    return _JsonResponse(jsontext.dumps(document), status_code)
 
 
 def problem_body(error: RelayError, request_id: str = "") -> bytes:

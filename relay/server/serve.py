@@ -21,7 +21,7 @@ from relay.server.connection import Connection
 from relay.server.replica import Replica
 from relay.server.routes.calls import Endpoint
 from relay.server.routes.table import APPEND, FRAMES_PATH
-from relay.server.shortcut import ShortcutConnection
+from relay.server.shortcut import GatheredAppends, ShortcutConnection
 from relay.settings import MIB, Settings
 
 logger = logging.getLogger("relay")
@@ -53,6 +53,7 @@ class Server(uvicorn.Server):
         shared: dict[str, object] = {"settings": settings, "metrics": self.replica.metrics}
         shared["max_connections"] = self._share_out_files()
         shared["endpoint"] = Endpoint(self.replica, FRAMES_PATH, {"POST": APPEND})
+        shared["gathered_appends"] = GatheredAppends(self.replica)
         config = uvicorn.Config(
             build_app(self.replica, LeanApp),
             http=type("Connection", (ShortcutConnection,), shared),

@@ -2,7 +2,9 @@
 
 import json
 import re
+import select
 import signal
+import socket
 
 import pytest
 
@@ -21,12 +23,19 @@ async def spy(self, scope, receive, send):
     await route(self, scope, receive, send)
 Endpoint.__call__ = spy
 """
+# Every append on a connection that has had a request is gathered, and an idle connection is soon closed.
+BUSY = """
+from relay import gathering
+from relay.server import serve
+gathering._BUSY_LOAD, gathering._GATHER_SECONDS, gathering._LULL_SECONDS = -1, 0.05, 0.05
+serve._KEEP_ALIVE_SECONDS = 1.5
+"""
 WRITER = bearer("publish", ["s*", "é*"], sub="ann")
 FRAME = lines([chunk("Hi")])
 
 
-def spied(stack, redis, **settings):
-    (folder := stack.folder()).joinpath("sitecustomize.py").write_text(SPY)
+def spied(stack, redis, patch="", **settings):
+    (folder := stack.folder()).joinpath("sitecustomize.py").write_text(SPY + patch)
     return stack.relay(redis, env={"PYTHONPATH": str(folder)}, **settings)
 
 
@@ -141,6 +150,46 @@ def test_pipelined_appends_are_stored_and_answered_in_order(quick, session):
     assert re.findall(rb'"count":(\d)', answers) == [b"%d" % number for number in range(1, 9)]
     assert answers.count(b"HTTP/1.1 200") == 9
     assert texts_of(read(quick, session)) == [str(number) for number in range(1, 9) for _ in range(number)]
+
+
+@pytest.fixture(scope="module")
+def busy(module_stack, redis):
+    return spied(module_stack, redis, BUSY)
+
+
+def test_gathered_appends_are_stored_and_answered_however_they_arrive(busy, session):
+    def request(text):
+        return post(f"{session}/frames", lines([chunk(text)]))
+
+    long = "x" * 40_000
+    with connect(busy) as sock:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        for text, cut in (
+            ("first", 0),
+            ("whole", 0),
+            ("in the body", -20),
+            ("in the head", -200),
+            (long, 300),
+        ):
+            sock.sendall(request(text)[:cut])
+            sock.sendall(request(text)[cut:])
+            assert answer(sock).document["count"] == 1
+        sock.sendall(request("unanswered"))
+    expected = ["first", "whole", "in the body", "in the head", long, "unanswered"]
+    wait_until(lambda: texts_of(read(busy, session)) == expected)
+
+
+def test_connection_stays_open_while_it_is_used_and_closes_once_it_is_idle(busy, session):
+    with connect(busy) as used, connect(busy) as idle:
+        for sock in (used, idle):
+            sock.sendall(post(f"{session}/frames", FRAME))
+            assert answer(sock).status == 200
+        is_idle_closed = False
+        while not is_idle_closed:
+            is_idle_closed = bool(select.select([idle], [], [], 0)[0])
+            used.sendall(post(f"{session}/frames", FRAME))
+            assert answer(used).status == 200
+        assert rest(idle) == rest(used) == b""
 
 
 def test_append_under_way_is_answered_by_a_draining_replica(stack, session):

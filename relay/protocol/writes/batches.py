@@ -21,6 +21,11 @@ _TOKEN = re.compile(rb'[\[\]{},]|"(?:[^"\\\n]++|\\.)*+"?')
 
 def parse_body(body: bytes, limits: Limits, max_frames: int) -> list[MarkedFrame]:
     """Every frame of a request body, or an error that names the line."""
+    if body[:1] == b"{" and b"\n" not in (line := body.rstrip()) and max_frames:
+        try:  # Most bodies are one frame on one line.
+            return [frames.parse(line, limits)]
+        except RelayError:
+            pass  # The error below names the line.
     batch: list[MarkedFrame] = []
     for frame in parse_lines(io.BytesIO(body), limits):
         if len(batch) == max_frames:

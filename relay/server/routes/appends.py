@@ -72,7 +72,9 @@ class Appended(Struct):
 )
 async def append(call: Call, query: AppendQuery) -> Response:
     replica, body = call.replica, await call.body()
-    frames = await call.parse(batches.parse_body, replica.limits, replica.settings.max_batch_frames)
+    frames = await call.work_on_body(
+        batches.parse_body, body, replica.limits, replica.settings.max_batch_frames
+    )
     if subjects.may_name_any(body):
         await call.parse(lambda _: _require_own_subject(call, frames))
     idempotency = parameters.idempotency_key(call, b"frames", body)

@@ -7,7 +7,6 @@ once it fails, `Connections` makes another.
 
 import asyncio
 import logging
-import math
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -17,6 +16,7 @@ import hiredis
 from redis import exceptions as redis
 from redis.asyncio.connection import AbstractConnection, DefaultParser
 
+from relay.gathering import Gathering
 from relay.store.redis.failures import RedisUnavailable, too_old
 
 logger = logging.getLogger("relay.redis")
@@ -29,12 +29,6 @@ _PROBE_EVERY = 2  # In ticks.
 _STALLED_AFTER = 4
 # PING fails while Redis loads its data. HELLO gives the role and, unlike ROLE and INFO, is open to any user.
 _PROBE: tuple[Command, ...] = (("PING",), ("HELLO", 2))
-# Calls are gathered from about 500 a second. Below that, a write for each costs little and waits for nothing.
-_LOAD_SECONDS, _BUSY_LOAD = 0.04, 20
-# A write waits for that long or for that many, since more would save little and hold its callers back.
-_GATHER_SECONDS, _GATHER_CALLS = 0.008, 20
-_LULL_SECONDS = 0.002  # A write goes sooner if calls stop coming, since all callers may be waiting for it.
-_TIMER_SECONDS = 0.001  # uvloop's timers are no finer than this.
 
 
 class Link(asyncio.Protocol):
@@ -70,8 +64,7 @@ class Link(asyncio.Protocol):
         self._waiting: deque[tuple[asyncio.Future[list[Any]], int, float]] = deque()
         self._replies: list[Any] = []
         self._replicating: asyncio.Future[list[Any]] | None = None
-        self._gathers, self._load, self._written_at, self._queued_at = gathers, 0.0, 0.0, 0.0
-        self._gathering: asyncio.TimerHandle | None = None
+        self._gathering = Gathering(self._flush) if gathers else None
         self._ticks = self._quiet_ticks = 0
         self._timer = self._loop.call_later(_TICK, self._tick)
         self._task = self._loop.create_task(self._run())
@@ -91,8 +84,7 @@ class Link(asyncio.Protocol):
 
     def send_gathered(self) -> None:
         """Write the calls that are waiting for others to join them."""
-        if self._gathering:
-            self._gathering.cancel()
+        if self._gathering and self._gathering.is_waiting:
             self._flush()
 
     def post(self, command: Command) -> None:
@@ -191,31 +183,18 @@ class Link(asyncio.Protocol):
 
     def _queue(self, data: bytes) -> None:
         self._unsent.append(data)
-        self._queued_at = time.monotonic()
-        if self._gathering and len(self._unsent) == _GATHER_CALLS:
-            self._gathering.cancel()
-            self._loop.call_soon(self._flush)
-        elif len(self._unsent) == 1 and self._transport:
-            if self._gathers and self._load > _BUSY_LOAD:
-                self._gather()
-            elif self._waiting:  # More calls may follow in this iteration of the event loop.
+        is_gathered = self._gathering is not None and self._gathering.add()
+        if not is_gathered and len(self._unsent) == 1 and self._transport:
+            if self._waiting or self._on_push:  # More calls may follow in this iteration of the event loop.
                 self._loop.call_soon(self._flush)
             else:
                 self._flush()
 
-    def _gather(self) -> None:
-        wait = min(self._written_at + _GATHER_SECONDS, self._queued_at + _LULL_SECONDS) - time.monotonic()
-        if wait > _TIMER_SECONDS / 2:
-            self._gathering = self._loop.call_later(wait, self._gather)
-        else:
-            self._flush()
-
     def _flush(self) -> None:
-        self._gathering = None
+        if self._gathering:
+            self._gathering.note_flushed()
         if self._unsent and self._transport and not self._transport.is_closing():
-            now = time.monotonic()
-            self._load = self._load * math.exp((self._written_at - now) / _LOAD_SECONDS) + len(self._unsent)
-            data, self._unsent, self._written_at = b"".join(self._unsent), [], now
+            data, self._unsent = b"".join(self._unsent), []
             self._transport.write(data)
 
     def _is_refused_renewal(self, error: Exception) -> bool:
