@@ -5,12 +5,16 @@ The log's own copy of the prompt never has them.
 
 from typing import Any
 
-from relay.protocol.jsontext import member
+from relay.protocol.jsontext import loads, member
 
 
-def add_to(params: dict[str, Any], claims: object) -> None:
-    meta = params["_meta"] = _object(params.get("_meta"))
-    meta["relay"] = _object(meta.get("relay")) | {"claims": claims}
+def with_claims(params: object, claims: bytes | str | None) -> dict[str, Any]:
+    """A prompt's `params`, with the claims that the session's state has for its turn, and no others."""
+    take_from(found := _object(params))  # A publisher may have recorded a prompt with claims of its own.
+    if claims:
+        meta = found["_meta"] = _object(found.get("_meta"))
+        meta["relay"] = _object(meta.get("relay")) | {"claims": loads(claims)}
+    return found
 
 
 def take_from(params: dict[str, Any]) -> dict[str, Any]:

@@ -26,6 +26,7 @@ class _OpenPoll:
     request: Poll
     woken: asyncio.Event = field(default_factory=asyncio.Event)
     is_over: bool = False
+    has_dropped_claimed: bool = False
 
     @property
     def room(self) -> int:
@@ -81,8 +82,6 @@ class Polls:
                 with contextlib.suppress(RelayError):  # A full Redis refuses this, but the queue still works.
                     await self._queue.pools.note_worker(worker.pool, None)
                     pool.noted_at = time.monotonic()
-            if request.claimed:
-                await self._queue.drop(worker.pool, *request.claimed)
             while True:
                 result = await self._take(pool, worker, poll)
                 if result.turns or result.notices or not request.wait:
@@ -131,19 +130,28 @@ class Polls:
         pool.watching.add(poll)
         has_unready_ticket = False
         while True:
-            ticket, notices, cursor = await self._queue.take(
-                worker, has_room=poll.room > 0, is_draining=request.draining, skip=seen, cursor=request.cursor
+            room = poll.room - len(turns)
+            tickets, notices, cursor = await self._queue.take(
+                worker,
+                room,
+                is_draining=request.draining,
+                skip=seen,
+                claimed=() if poll.has_dropped_claimed else request.claimed,
+                cursor=request.cursor,
             )
-            if ticket is None:
-                if not has_unready_ticket:
-                    pool.watching.discard(poll)
-                break
-            seen.add(ticket.id)
-            if turn := await self._queue.check(worker.pool, ticket):
-                turns.append(WaitingTurn(ticket.session, turn, ticket.resume_token, ticket.id, ticket.age))
-            else:
-                has_unready_ticket = True
-            if len(turns) == poll.room:
+            poll.has_dropped_claimed = True
+            for ticket, turn in zip(tickets, await self._queue.check_all(worker.pool, tickets), strict=True):
+                seen.add(ticket.id)
+                if turn:
+                    turns.append(
+                        WaitingTurn(ticket.session, turn, ticket.resume_token, ticket.id, ticket.age)
+                    )
+                else:
+                    has_unready_ticket = True
+            is_queue_empty = len(tickets) < room or not room
+            if is_queue_empty and not has_unready_ticket:
+                pool.watching.discard(poll)
+            if is_queue_empty or len(turns) == poll.room:
                 break
         return PollResult(turns, notices, cursor)
 

@@ -63,9 +63,17 @@ class SessionService:
         )
 
     async def create(
-        self, session: str | None, agent: str | None, fields: Mapping[str, Raw] | None = None
+        self,
+        session: str | None,
+        agent: str | None,
+        fields: Mapping[str, Raw] | None = None,
+        *,
+        lists_later: bool = False,
     ) -> str:
-        """Make an empty session, and return its id. A generated id falls under the caller's first prefix."""
+        """Make an empty session, and return its id. A generated id falls under the caller's first prefix.
+
+        `lists_later` is as for `SessionLog.create`.
+        """
         grants.require_scope(self._grant, "prompt")
         if session is None:
             session = grants.first_prefix(self._grant) + uuid.uuid4().hex
@@ -75,7 +83,7 @@ class SessionService:
         stored = patches.patched(Details(), fields or {})
         offered = await self._check_config(agent, patches.config_in(fields or {}))
         with self._audited("create", session, agent=agent, config=offered) as actions:
-            await self._log.create(session, agent, stored, actions)
+            await self._log.create(session, agent, stored, actions, lists_later=lists_later)
         return session
 
     async def import_turns(self, session: str, agent: str, given: Import, *, by_client: bool = False) -> None:
@@ -126,10 +134,12 @@ class SessionService:
         parent: int | None = None,
         if_running: IfRunning = "reject",
         message: Mapping[str, Raw] | None = None,
+        state: Session | None = None,
     ) -> Ack:
         """The result has the `turn` that was started, or says that the prompt is `queued`.
 
-        `message` has the id and the metadata by which a chat client knows the prompt.
+        `message` has the id and the metadata by which a chat client knows the prompt. `state` is the
+        session's summary, if the caller has just read it.
         """
         grants.require_scope(self._grant, "prompt")
         content = await self.files.check_links(session, content)
@@ -139,17 +149,18 @@ class SessionService:
         with tracing.span("prompt", trace, is_server=True, session=session):
             carried = {name: Raw(jsontext.dumps(text)) for name, text in (tracing.carrier() or trace).items()}
             frame = self._client_frames.prompt(session, content, {**(meta or {}), **carried}, relay_meta)
-            return await self._submit(session, frame, idempotency, parent, if_running)
+            state = await self._state_to_prompt(session, known=state)
+            return await self._submit(session, state, frame, idempotency, parent, if_running)
 
     async def _submit(
         self,
         session: str,
+        state: Session,
         frame: MarkedFrame,
         idempotency: IdempotencyKey | None,
         parent: int | None,
         if_running: IfRunning,
     ) -> Ack:
-        state = await self._state_to_prompt(session)
         is_busy = state.phase is not Phase.IDLE or bool(state.details.queue)
         seconds = self._store.queue.pools.queue_seconds(state.agent)
         facts = {"agent": state.agent or None, "parent": parent}
@@ -352,10 +363,12 @@ class SessionService:
         grants.require_scope(self._grant, scope)
         grants.require_session(self._grant, session)
 
-    async def _state_to_prompt(self, session: str, question: str = "") -> Session:
+    async def _state_to_prompt(
+        self, session: str, question: str = "", *, known: Session | None = None
+    ) -> Session:
         """The session's summary, if the caller may talk to its agent."""
         self._require("prompt", session)
-        state = await self._log.summary(session, question=question)
+        state = known or await self._log.summary(session, question=question)
         if state.agent:
             grants.require_agent(self._grant, state.agent)
         return state

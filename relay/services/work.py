@@ -113,10 +113,7 @@ class WorkService:
 
     async def prompt_of(self, session: str, turn: int) -> dict[str, Any]:
         params = await (await self._pager(session)).prompt_of(turn)
-        passed_claims.take_from(params)  # A publisher may have recorded a prompt with claims of its own.
-        if claims := await self._log.claims_of(session, turn):
-            passed_claims.add_to(params, jsontext.loads(claims))
-        return params
+        return passed_claims.with_claims(params, await self._log.claims_of(session, turn))
 
     async def cancel_of(self, session: str, turn: int) -> dict[str, Any] | None:
         return await (await self._pager(session)).cancel_of(turn)

@@ -63,7 +63,9 @@ class TurnRunner:
     async def load(self, *, is_resumed: bool) -> None:
         """Read the claimed turn's prompt and, if another worker has had the turn, what it has so far."""
         try:
-            self.params = await self.retry(self.work.prompt_of, self.session, self.turn.id)
+            self.params = self.turn.outbox.ack.prompt or await self.retry(
+                self.work.prompt_of, self.session, self.turn.id
+            )
         except RelayError as error:
             if error.code != "turn_ended":
                 raise

@@ -1,6 +1,6 @@
 """What a writer that numbers its frames sends with an append, and what it gets back."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
@@ -58,3 +58,5 @@ class Ack(msgspec.Struct, gc=False):
     retention: float = 0.0
     expected: int = 0
     """If not 0, nothing was stored: the log lacks the writer's frames from this number on."""
+    prompt: dict[str, Any] | None = None
+    """For a worker's claim: what `Work.prompt_of` would give, unless that is large."""

@@ -129,6 +129,11 @@ class AppendResult(Struct, rename="camel", omit_defaults=True, gc=False):
     prompt_id: Annotated[
         Raw, described_as(str | int | None), doc("The JSON-RPC id that the turn's ending must have.")
     ] = field(default_factory=lambda: _NULL)
+    prompt: Annotated[
+        Raw,
+        described_as(JsonObject | None),
+        doc("For a worker's claim: the `params` of the turn's prompt, unless those are large."),
+    ] = field(default_factory=lambda: _NULL)
     cancelled: Annotated[bool, doc("A client has cancelled the turn.")] = False
     answers: Annotated[
         list[Annotated[Raw, described_as(JsonObject)]], doc("The responses to the writer's requests.")
@@ -143,6 +148,8 @@ class AppendResult(Struct, rename="camel", omit_defaults=True, gc=False):
         )
         if ack.prompt_id:
             result.prompt_id = Raw(ack.prompt_id)
+        if ack.prompt:
+            result.prompt = jsontext.raw(ack.prompt)
         if ack.received:
             result.answers, result.received = [Raw(reply) for reply in ack.replies], ack.received
         return result
@@ -159,6 +166,8 @@ class AppendResult(Struct, rename="camel", omit_defaults=True, gc=False):
         answers = [bytes(answer).decode() for answer in self.answers]
         ack = Ack(self.offset, self.turn, self.cancelled, prompt_id, answers, self.received)
         ack.retention, ack.expected = self.retention, self.expected
+        if self.prompt != _NULL:
+            ack.prompt = jsontext.loads(bytes(self.prompt))
         return ack
 
 

@@ -94,7 +94,10 @@ async def send(call: Call, query: StreamQuery) -> ASGIApp:
         return await _go_on(chat, request, await chat.paths() if has_turns else None)
     if chat.resumed:
         raise RelayError("unknown_turn", "the turn to resume is gone; load the chat again")
-    ack = await _prompt(chat, request, await chat.paths()) if has_turns else await _send(chat, request)
+    if has_turns and not (state and _follows(request, state.last_turn)):
+        ack = await _prompt(chat, request, await chat.paths())
+    else:
+        ack = await _send(chat, request)
     return await _respond(chat, ChunkEncoder(await chat.turn_of(ack), chat.session))
 
 
@@ -175,6 +178,12 @@ async def import_messages(call: Call, body: ImportBody) -> Response:
 
 
 # A user's message
+
+
+def _follows(request: ChatRequest, turn: int) -> bool:
+    """Whether the request only adds a message after that turn's answer, so that no history need be read."""
+    is_plain = request.last["role"] == "user" and not (request.replaces or request.has_outputs)
+    return is_plain and (not request.answer or request.answer.get("id") == assistant_id(turn))
 
 
 async def _prompt(chat: Chat, request: ChatRequest, paths: Paths) -> Ack:

@@ -104,6 +104,10 @@ class Chat:
         call.enter(session_of_chat(call, chat))
         self.session, self.pager = call.session, self._store.log.pager(call.session)
         self.resumed = parameters.last_event_id(call)
+        self._last_read: list[Session | None] = []
+        """What `state` has returned last, if it has been called."""
+        self._started: Ack | None = None
+        """The result of this request's prompt."""
 
     async def state(self) -> Session | None:
         """None for a chat that does not exist yet. One with no answer may be another pool's so far."""
@@ -112,9 +116,10 @@ class Chat:
         except RelayError as error:
             if error.code != "not_found":
                 raise
-            return None
-        if state.agent not in ("", self.agent) and not await self._may_change_pool(state):
+            state = None
+        if state and state.agent not in ("", self.agent) and not await self._may_change_pool(state):
             raise RelayError("exists", f"session {self.session!r} belongs to another agent")
+        self._last_read = [state]
         return state
 
     async def _may_change_pool(self, state: Session) -> bool:
@@ -132,17 +137,23 @@ class Chat:
             turn = folded.previous
         return False
 
-    async def _join_pool(self, state: Session | None) -> None:
-        """Make the chat, or move it to this pool. Neither is done for a pool that nobody knows."""
+    async def _join_pool(self, state: Session | None) -> Session | None:
+        """Make the chat, or move it to this pool. Neither is done for a pool that nobody knows.
+
+        Returns the chat's state afterwards, if that is known without another read.
+        """
         if state and (not state.agent or (state.agent == self.agent and state.last_turn)):
-            return
+            return state
         await agents.require_served(self.call, self.agent)
         if state is None:
             with _unless("exists"):
-                await self.call.sessions.create(self.session, self.agent)
+                await self.call.sessions.create(self.session, self.agent, lists_later=True)
+                return Session(0, 0, agent=self.agent)
             state = await self.state()
         if state and state.agent not in ("", self.agent):
             await self.call.sessions.change_pool(self.session, self.agent, state)
+            return None
+        return state
 
     async def import_chat(self, frames: list[Object], body: ImportBody) -> Response:
         """Make the chat from the frames of whole turns, into which a dialect has turned `body.messages`."""
@@ -204,9 +215,10 @@ class Chat:
         call = self.call
         if len(message.get("id", "")) > _MAX_ID_CHARS:
             raise RelayError("bad_request", f"a message's id may have {_MAX_ID_CHARS} characters")
-        await self._join_pool(await self.state())
+        before = self._last_read.pop() if self._last_read else await self.state()
+        state = await self._join_pool(before)
         known = {"messageId": message.get("id"), "metadata": message.get("metadata"), **(kept or {})}
-        return await call.sessions.prompt(
+        self._started = await call.sessions.prompt(
             self.session,
             jsontext.raw(blocks),
             self._idempotency,
@@ -214,7 +226,11 @@ class Chat:
             parent=parent,
             if_running=if_running,
             message={name: jsontext.raw(value) for name, value in known.items() if value is not None},
+            state=state,
         )
+        if before is None:  # The page may list its chats next. The agent has started meanwhile.
+            await self._store.log.update_list()
+        return self._started
 
     async def turn_of(self, ack: Ack) -> int:
         """A prompt that interrupts starts within --cancel-timeout."""
@@ -275,7 +291,9 @@ class Chat:
         if self.resumed and await self.resumed_turn() != encoder.turn:
             raise RelayError("unknown_turn", "Last-Event-ID is no place in this turn; load the chat again")
         fill = fill or partial(self._store.log.conversations.fill, self.session)
-        subscription, dialect = await follow_turn(self.call, encoder, seen, fill, self.resumed)
+        is_own = self._started and self._started.turn == encoder.turn and not self._started.queued
+        after = self._started.after if self._started and is_own else None
+        subscription, dialect = await follow_turn(self.call, encoder, seen, fill, self.resumed, after)
         headers = [*headers, (b"x-session-id", quote(self.session, safe=":").encode())]
         return self.call.stream(subscription, dialect, StreamOptions(headers))
 
@@ -286,11 +304,20 @@ def session_of_chat(call: Call, chat: object) -> str:
 
 
 async def follow_turn(
-    call: Call, encoder: TurnEncoder, seen: FoldedTurn | None, fill: Fill, resumed: Position | None = None
+    call: Call,
+    encoder: TurnEncoder,
+    seen: FoldedTurn | None,
+    fill: Fill,
+    resumed: Position | None = None,
+    after: Position | None = None,
 ) -> tuple[ChatSubscription, TurnDialect]:
-    """What a response needs in order to send the encoder's turn, after `resumed` or else after `seen`."""
+    """What a response needs in order to send the encoder's turn, after `resumed` or else after `seen`.
+
+    `after` is the position before the turn, if the caller knows it.
+    """
     log = call.replica.store.log
-    after = seen.after if seen else (await log.pager(call.session).before(encoder.turn))[0]
+    if after is None:
+        after = seen.after if seen else (await log.pager(call.session).before(encoder.turn))[0]
     start = seen.last if seen and seen.last <= (resumed or seen.last) else 0
     dialect = TurnDialect(encoder, fill, resumed or start, resumed=bool(resumed))
     if seen and start:

@@ -50,6 +50,7 @@ local function apply_note(state, frame, previous)
     if turns.open(state) == frame.offset and note.parent and note.parent < previous then
       local fork = digits(frame.offset) .. ' ' .. digits(note.parent) .. ' ' .. digits(previous) .. '\n'
       state:set('forks', (state:get('forks') or '') .. fork)
+      state:set('began', nil)
     end
   end
 end
@@ -78,6 +79,9 @@ function Change:add(frame, rules)
   frame.offset, frame.bytes, frame.turn = self.tail, #frame.data, digits(turns.for_entry(state))
   self.added[#self.added + 1] = frame
   if not self.is_import then emit_for_frame(self, frame, open_before or turns.open(state), has_answered) end
+  if state:number('turn') == frame.offset then
+    state:set('began', digits(frame.offset) .. ' ' .. frame.prev .. ' ' .. digits(last_before))
+  end
   if frame.note then apply_note(state, frame, last_before) end
   if frame.prev == '0' then state:set('first', self.tail) end
   return has_answered

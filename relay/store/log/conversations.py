@@ -11,6 +11,7 @@ from relay.protocol.jsontext import dumps
 from relay.settings import Settings
 from relay.store.jobs import Job, JobTopic
 from relay.store.log.filling import fill
+from relay.store.log.many_states import ManyStates
 from relay.store.log.memory import Budget
 from relay.store.log.pager import Pager
 from relay.store.log.paths import Paths
@@ -27,9 +28,15 @@ _UNCOUNTED_BYTES = 256 * 1024
 
 class Conversations:
     def __init__(
-        self, reader: LogReader, stored: StoredTurns, archive_jobs: JobTopic, settings: Settings
+        self,
+        reader: LogReader,
+        states: ManyStates,
+        stored: StoredTurns,
+        archive_jobs: JobTopic,
+        settings: Settings,
     ) -> None:
         self._reader, self._stored, self._archive_jobs = reader, stored, archive_jobs
+        self._states = states
         self._cache = TurnCache(settings.max_buffered_bytes // 2)
         self.budget = Budget(settings.max_buffered_bytes // 2)
         """The memory for the long documents that are being made of folded turns.
@@ -41,13 +48,16 @@ class Conversations:
         self._tasks: set[asyncio.Task[None]] = set()
         self._folding = 0
 
-    async def open(self, session: str, *, keeps_turns: bool = True) -> Paths:
-        """Unless it `keeps_turns`, the read neither uses this process's cache nor adds to it."""
+    async def open(self, session: str, *, keeps_turns: bool = True, has_just_ended: bool = False) -> Paths:
+        """Unless it `keeps_turns`, the read neither uses this process's cache nor adds to it.
+
+        If the last turn `has_just_ended`, it is not looked for among the stored ones.
+        """
         cached = self._cache.get(session) if keeps_turns else CachedSession()
         async with cached.checking:
             turns = cached.turns
             try:
-                found, state = await self._reader.turns(session, turns.through, turns.forks_bytes)
+                found, state = await self._states.turns(session, turns.through, turns.forks_bytes)
             except RelayError as error:
                 if error.code in ("deleted", "not_found"):
                     self._cache.drop(session)
@@ -58,6 +68,7 @@ class Conversations:
                 turns = cached.turns = turns.without_turns()
             turns.advance(found, int(state.tail), state.last_turn)
         reader = TurnReader(self._reader, self._stored, turns, session, found, state.tail)
+        reader.unsaved = state.last_turn if has_just_ended or state.open_turn else 0
         on_read = partial(self._after_read, session, cached, reader, keeps_turns)
         return Paths(reader, Pager(self._reader, session), session, turns.tree, state.tail, on_read)
 
@@ -120,7 +131,7 @@ class Conversations:
             while self._ended:
                 ended = self._ended.pop(session := next(iter(self._ended)))
                 with contextlib.suppress(RelayError):  # The turn is then folded when it is first read.
-                    paths = await self.open(session)
+                    paths = await self.open(session, has_just_ended=True)
                     turn = paths.tree.latest
                     while turn and ended:
                         folded = await paths.turn(turn)

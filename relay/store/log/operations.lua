@@ -42,6 +42,15 @@ local function has_too_many_forks(state, prompt)
   return prompt.note.parent and select(2, string.gsub(state:get('forks') or '', '\n', '')) >= LIMIT.FORKS
 end
 
+-- A worker that has just claimed a turn needs its prompt next. A large one stays out of Lua, and the worker reads it.
+local function add_prompt(change, result)
+  local turn = turns.open(change.state)
+  local bytes = change.state:get('prompt') and require('log.sizes').of(change.state, turn)
+  if bytes and bytes <= LIMIT.SMALL_PAGE_BYTES then
+    result.prompt_frame, result.claims = require('log.entries').frame_at(change.log, turn), change.state:get('claims')
+  end
+end
+
 function operations.append(change, request, frames, result)
   local state, writers, writer = change.state, require('log.writers'), request.writer
   if #frames > 0 and state:get('sub_agents_version') ~= request.sub_agents_seen then
@@ -67,6 +76,7 @@ function operations.append(change, request, frames, result)
     writers.update_lease(state, batch, turns.open(state) ~= turn, change.context)
     change:end_if_cancelled()
   end
+  if request.worker and request.turn and not holder and state:get('holder') then add_prompt(change, result) end
   result.replies, result.received = writers.replies(change.log, state, writer)
 end
 

@@ -85,6 +85,8 @@ class Checkpoint(Operation, tag="checkpoint"):
 class Create(Operation, tag="create"):
     agent: str | None
     fields: dict[str, str]
+    lists_later: bool = False
+    """Whether the caller makes sure by itself that the list has the session."""
 
 
 class Import(Operation, tag="import_turns"):
@@ -183,6 +185,9 @@ class Result(msgspec.Struct, gc=False):
     offset: int = 0
     turn: int | None = None
     prompt: str = ""
+    prompt_frame: str = ""
+    claims: str = ""
+    """Those two are only for a worker that has just claimed the turn."""
     cancelled: bool = False
     replies: list[str] = []
     received: int = 0

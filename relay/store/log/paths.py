@@ -126,7 +126,7 @@ class Paths:
 
     async def _start_of(self, turn: int) -> FoldedTurn:
         """The turn, perhaps without its entries."""
-        if known := self._turns.start_if_cached(turn):
+        if known := self._turns.start_if_known(turn):
             return known
         after, previous = await self._pager.before(turn)
         return FoldedTurn(turn, previous, after, after)

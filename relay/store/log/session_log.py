@@ -6,7 +6,7 @@ from typing import NamedTuple
 import msgspec
 
 from relay.pacing import paced
-from relay.protocol import feedback, turns
+from relay.protocol import feedback, jsontext, passed_claims, turns
 from relay.protocol.conversation.tree import Tree
 from relay.protocol.errors import RelayError
 from relay.protocol.notes import TOKENS
@@ -71,11 +71,11 @@ class SessionLog:
         self._reader = LogReader(connections, keys, install, cache, self.settle, settings)
         self.budget = self._reader.budget
         """The memory for what readers have yet to take."""
-        self._many_states = ManyStates(connections, keys, self._reader.state)
+        self._many_states = ManyStates(connections, keys, self._reader)
         self._sub_agents = SubAgentCache()
         self.reader_notes = ReaderNotes(connections, keys)
         self.conversations = Conversations(
-            self._reader, StoredTurns(connections, keys), archive_jobs, settings
+            self._reader, self._many_states, StoredTurns(connections, keys), archive_jobs, settings
         )
 
     # Writing
@@ -117,9 +117,20 @@ class SessionLog:
             known = result.detail
 
     async def create(
-        self, session: str, agent: str | None, fields: dict[str, str] | None = None, actions: Actions = ()
+        self,
+        session: str,
+        agent: str | None,
+        fields: dict[str, str] | None = None,
+        actions: Actions = (),
+        *,
+        lists_later: bool = False,
     ) -> None:
-        await self._write(session, operations.Create(agent, fields or {}), actions=actions)
+        """The list has the session when this returns. If it `lists_later`, that is so after `update_list`."""
+        await self._write(session, operations.Create(agent, fields or {}, lists_later), actions=actions)
+
+    async def update_list(self) -> None:
+        """Bring the list of sessions up to date with this process's writes. Never raises."""
+        await self._writer.publish_events()
 
     async def import_turns(
         self,
@@ -270,7 +281,14 @@ class SessionLog:
 
     async def summary(self, session: str, *, question: str = "") -> Session:
         """Like `state`, but without the pending requests, which can be many. `question` is the key of one."""
-        return await self._reader.state(session, question)
+        if question:
+            return await self._reader.state(session, question)
+        if isinstance(state := (await self.summaries([session]))[session], RelayError):
+            raise state
+        return state
+
+    async def summaries(self, sessions: Sequence[str]) -> dict[str, Session | RelayError]:
+        return await self._many_states.read(sessions, pending=False)
 
     async def checkpointed(self, session: str) -> Progress:
         """What the open turn's checkpoints have stored, and which attempt it is at."""
@@ -382,7 +400,7 @@ class SessionLog:
             raise refusal(result.refused, session, result.detail)
         if self._folds_turns and frames and frames[-1].mark == turns.END and not result.replayed:
             self.conversations.fold_soon(session, sum(frame.mark == turns.END for frame in frames))
-        return Ack(
+        ack = Ack(
             result.offset,
             result.turn,
             result.cancelled,
@@ -394,6 +412,10 @@ class SessionLog:
             result.queued,
             (result.retention_ms or FOREVER_MS) / 1000,
         )
+        if result.prompt_frame:
+            params = jsontext.loads(result.prompt_frame).get("params")
+            ack.prompt = passed_claims.with_claims(params, result.claims)
+        return ack
 
 
 def _parse_live(message: bytes) -> LiveMessage | None:

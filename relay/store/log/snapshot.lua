@@ -138,7 +138,7 @@ end
 -- What a process needs to go on using the turns that it has cached, which were true of the log through `known`.
 local function describe_turns(snapshot, length)
   local known, id = request.turns.known, entries.id_of(request.turns.known)
-  snapshot.trims = require('log.folded').trims(state, length)
+  snapshot.trims, snapshot.began = require('log.folded').trims(state, length), state:get('began')
   snapshot.has_known = id == snapshot.tail or known == snapshot.archived or entries.first(log, id, id) ~= nil
   if snapshot.has_known and (snapshot.turn or 0) <= known then return end -- Only a new turn can be a new fork.
   snapshot.forks = string.sub(state:get('forks') or '', snapshot.has_known and request.turns.forks_bytes + 1 or 1)

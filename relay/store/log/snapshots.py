@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from relay.protocol.conversation.folded import FoldedTurn
 from relay.protocol.errors import RelayError
 from relay.protocol.offsets import Position, decode_position, from_entry_id, to_entry_id
 from relay.protocol.reads.entries import Batch, Details, Entry, Extent, Session
@@ -72,6 +73,7 @@ class Snapshot(msgspec.Struct):
     """Whether the log still has the offset that the caller knew."""
     forks: str = ""
     """If `has_known`, only the forks that the caller lacks."""
+    began: str = ""
     trims: int = 0
     archived: int = 0
     segments: str = ""
@@ -93,6 +95,14 @@ class Snapshot(msgspec.Struct):
             prompt_id=self.prompt,
             details=self.details,
         )
+
+    def last_start(self) -> FoldedTurn | None:
+        """The last turn without its entries, if the state says where it began. It does not for a fork."""
+        turn, after, previous = self.began.split(" ") if self.began else ("", "", "")
+        if turn != str(self.turn):
+            return None
+        position = decode_position(after.encode())
+        return FoldedTurn(self.turn, int(previous), position, position)
 
     def extent(self, tail: Position) -> Extent:
         removed = tail

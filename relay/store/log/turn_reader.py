@@ -39,6 +39,10 @@ class TurnReader:
         self._tail, self._archived_through, self._is_bare = tail, found.archived, found.kind == "bare"
         self._tree, self.is_trimmed = cached.tree, bool(found.trims or found.trimmed)
         self.trims = found.trims
+        self.unsaved = 0
+        """A turn of which Redis cannot have a folded copy yet."""
+        # After a trim, the turn that the state names as the previous one may be gone.
+        self._last_start = None if self.is_trimmed else found.last_start()
         self._archived: ArchivedPages | None = None
 
     @property
@@ -66,10 +70,18 @@ class TurnReader:
         """The turn, or as much of its beginning as this process has."""
         return self._cached.turns.get(turn) if turn <= self._tree.latest else None
 
+    def start_if_known(self, turn: int) -> FoldedTurn | None:
+        """The same, or else the turn with no entries if the session's state says where it began."""
+        return self.start_if_cached(turn) or (self._last_start if turn == self._tree.latest else None)
+
     async def read(self, turn: int, child: FoldedTurn | None = None, wanted: int = 1) -> FoldedTurn:
         """`wanted` is how many turns of its path the caller will ask for, this one included."""
         async with self._cached.loading.setdefault(turn, asyncio.Lock()):
-            if not (folded := self.cached(turn, child)) and self._may_be_stored(turn):
+            if (
+                not (folded := self.cached(turn, child))
+                and self._may_be_stored(turn)
+                and turn != self.unsaved
+            ):
                 await self._load_stored(turn, wanted)
                 folded = self.cached(turn, child)
             return folded or await self._fold(turn, child, wanted)
@@ -107,6 +119,8 @@ class TurnReader:
             folded := await (await self._archived_pages()).folded_start(turn, wanted)
         ):
             return folded
+        if known := self.start_if_known(turn):
+            return known
         after, previous = await Pager(self._reader, self._session).before(turn) if turn else (0, 0)
         return FoldedTurn(turn, previous, after, after)
 

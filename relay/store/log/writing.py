@@ -129,11 +129,14 @@ class LogWriter:
         if result.notify and not result.replayed:
             is_deleted = isinstance(operation, Delete)
             await self._notices.send(result.pool, result.notify, "deleted" if is_deleted else "turn", session)
-        if not result.replayed and (result.created or (isinstance(operation, Delete) and not result.refused)):
-            await self._outbox.flush()  # The caller may list the sessions next.
+        if not result.replayed and _changes_list_at_once(operation, result):
+            await self.publish_events()  # The caller may list the sessions next.
         if result.refused == "not_found" and self._install.archives:
             await self._install.require_whole(session)
         return result
+
+    async def publish_events(self) -> None:
+        await self._outbox.flush()
 
     def _context(
         self, session: str, operation: Operation, frames: Sequence[MarkedFrame], guard: Guard
@@ -200,6 +203,12 @@ class LogWriter:
         if record:
             self._outbox.add_change(guard, *record)
         return result
+
+
+def _changes_list_at_once(operation: Operation, result: Result) -> bool:
+    if result.created:
+        return not (isinstance(operation, Create) and operation.lists_later)
+    return isinstance(operation, Delete) and not result.refused
 
 
 def _starts_own_turn(operation: Operation, frames: Sequence[MarkedFrame]) -> bool:

@@ -21,6 +21,7 @@ from relay.store.redis.keys import Keys, slot_of
 
 _SERVED_SECONDS = 86400
 _OFFERED_SECONDS = 90 * 86400  # A pool may be scaled to zero, and prompts are what brings it back.
+_NOTE_AGAIN_SECONDS = 1.0
 _AT_ONCE = 100
 
 T = TypeVar("T")
@@ -32,6 +33,8 @@ class PoolRegistry:
         self._connections, self._keys, self._settings = connections, keys, settings
         self.declared = dict(_parse_pool(text, settings.queue_timeout) for text in settings.pool)
         """Each --pool, with its queue timeout."""
+        self._last_prompted = "", 0.0
+        """The pool that was noted last, and the latest end of a prompt's wait that this note covers."""
 
     def queue_seconds(self, pool: str) -> float:
         """How long the pool's prompts wait for a worker. Only a replica's settings have this value."""
@@ -50,7 +53,10 @@ class PoolRegistry:
 
     async def note_prompt(self, pool: str, seconds: float) -> None:
         """Count the pool for as long as a prompt that waits this many `seconds` may be in its queue."""
-        await self._note("prompted", pool, math.ceil(seconds + self._settings.lease) + 300)
+        now, (noted_pool, noted_until) = time.monotonic(), self._last_prompted
+        if pool != noted_pool or now + seconds > noted_until:
+            await self._note("prompted", pool, math.ceil(seconds + self._settings.lease) + 300)
+            self._last_prompted = pool, now + seconds + _NOTE_AGAIN_SECONDS
 
     async def offer(self, pool: str) -> Offer | None:
         """The offer of the last worker to announce itself."""

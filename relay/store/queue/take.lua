@@ -1,7 +1,7 @@
--- Note that a worker is alive, and give it its notices and the next entry of its pool's queue.
+-- Note that a worker is alive, and give it its notices and as many entries of its pool's queue as it has room for.
 --
 -- KEYS: queue, workers, draining workers, the worker's notices. ARGV: the request (see work_queue.py).
--- Returns Redis's time in ms, the notices with their times, and the entry if there is one.
+-- Returns Redis's time in ms, the notices with their times, and the entries.
 -- Two workers may come to hold one entry. That is harmless, since only one gets the turn's lease.
 
 local queue, workers, draining, notices_key = unpack(KEYS)
@@ -21,6 +21,11 @@ if denial then return denial end
 if redis.call('EXISTS', queue) == 0 or #redis.call('XINFO', 'GROUPS', queue) == 0 then
   redis.call('XGROUP', 'CREATE', queue, GROUP, 0, 'MKSTREAM')
 end
+if request.claimed and #request.claimed > 0 then
+  redis.call('XACK', queue, GROUP, unpack(request.claimed))
+  redis.call('XDEL', queue, unpack(request.claimed))
+end
+
 local function is_alive(worker)
   return (tonumber(redis.call('ZSCORE', workers, worker)) or 0) > now
 end
@@ -51,7 +56,8 @@ for _, gone in ipairs(redis.call('ZRANGE', workers, '-inf', now, 'BYSCORE', 'LIM
   end
 end
 local notices = request.cursor and redis.call('ZRANGE', notices_key, '(' .. request.cursor, '+inf', 'BYSCORE', 'WITHSCORES') or {}
-if not request.has_room or is_draining(me) then return {now, notices} end
+local taken, room = {}, is_draining(me) and 0 or request.room or 0
+if room == 0 then return {now, notices, taken} end
 
 -- The worker that an entry must still wait for, if any: the one that has the session's context.
 local function home_of(entry)
@@ -65,26 +71,29 @@ for _, id in ipairs(request.skip) do skip[id] = true end
 
 for _, pending in ipairs(redis.call('XPENDING', queue, GROUP, '-', '+', SCAN)) do
   local id, holder, idle_ms = unpack(pending)
-  if not skip[id] then
+  if #taken < room and not skip[id] then
     local entry = redis.call('XRANGE', queue, id, id)[1]
     if not entry then
       redis.call('XACK', queue, GROUP, id)
     elseif holder == me then
-      return {now, notices, entry}
+      taken[#taken + 1] = entry
     elseif (home_of(entry) or me) == me and (idle_ms > UNTOUCHED_MS or not is_alive(holder)) then
       redis.call('XCLAIM', queue, GROUP, me, 0, id, 'JUSTID')
-      return {now, notices, entry}
+      taken[#taken + 1] = entry
     end
   end
 end
 
 for _ = 1, SCAN do
-  local read = redis.call('XREADGROUP', 'GROUP', GROUP, me, 'COUNT', 1, 'STREAMS', queue, '>')
+  local read = #taken < room and redis.call('XREADGROUP', 'GROUP', GROUP, me, 'COUNT', 1, 'STREAMS', queue, '>')
   if not read then break end
   local entry = read[1][2][1]
   local home = home_of(entry) or me
-  if home == me then return {now, notices, entry} end
-  redis.call('XCLAIM', queue, GROUP, home, 0, entry[1], 'JUSTID')
-  redis.call('SPUBLISH', request.channel, home)
+  if home == me then
+    taken[#taken + 1] = entry
+  else
+    redis.call('XCLAIM', queue, GROUP, home, 0, entry[1], 'JUSTID')
+    redis.call('SPUBLISH', request.channel, home)
+  end
 end
-return {now, notices}
+return {now, notices, taken}

@@ -51,7 +51,7 @@ class Ticket(msgspec.Struct):
 
 
 class Taken(NamedTuple):
-    ticket: Ticket | None
+    tickets: list[Ticket]
     notices: list[Notice]
     cursor: int
 
@@ -147,44 +147,55 @@ class WorkQueue:
         self._channels.unsubscribe(self._notices.channel_of(pool))
 
     async def take(
-        self, worker: WorkerIdentity, *, has_room: bool, is_draining: bool, skip: Collection[str], cursor: int
+        self,
+        worker: WorkerIdentity,
+        room: int,
+        *,
+        is_draining: bool,
+        skip: Collection[str],
+        claimed: Sequence[str],
+        cursor: int,
     ) -> Taken:
-        """The worker's next ticket, which is its own until it is dropped, and its notices after `cursor`."""
-        alive_ms = 0 if is_draining else self._alive_ms
-        now_ms, found, *entry = await self._take(
+        """Drop the tickets that the worker has `claimed`, and give it more, and its notices after `cursor`.
+
+        A ticket is the worker's own until it is dropped.
+        """
+        now_ms, found, entries = await self._take(
             worker.pool,
             worker.name,
-            alive_ms=alive_ms,
-            has_room=has_room,
+            alive_ms=0 if is_draining else self._alive_ms,
+            room=room,
             skip=list(skip),
+            claimed=claimed,
             cursor=str(cursor),
         )
         notices = [Notice(*reversed(text.decode().split(" "))) for text in found[::2]]
-        ticket = _parse_ticket(now_ms, *entry) if entry else None
-        return Taken(ticket, notices, int(float(found[-1])) if found else cursor)
+        tickets = [_parse_ticket(now_ms, entry) for entry in entries]
+        return Taken(tickets, notices, int(float(found[-1])) if found else cursor)
 
     async def keep_alive(self, pool: str, workers: Sequence[str]) -> None:
         await self._take(pool, workers[0], alive_ms=self._alive_ms, also_alive=workers[1:])
 
-    async def check(self, pool: str, ticket: Ticket) -> int | None:
-        """The turn that the ticket is for, if that waits for a worker. A ticket that is spent is dropped."""
-        try:
-            state = await self._log.summary(ticket.session)
-        except RelayError as error:
-            if is_retryable(error):
-                raise
-            is_spent = True
-        else:
-            if _is_for(ticket, state):
-                return state.open_turn
-            is_spent = (
-                not ticket.prompt_id
-                or state.prompt_id == ticket.prompt_id
-                or ticket.age > self._append_seconds
-            )
-        if is_spent:
-            await self.drop(pool, ticket.id)
-        return None
+    async def check_all(self, pool: str, tickets: Sequence[Ticket]) -> list[int | None]:
+        """For each ticket its turn, if that waits for a worker. The tickets that are spent are dropped."""
+        states = await self._log.summaries([each.session for each in tickets]) if tickets else {}
+        found, spent = list[int | None](), []
+        for ticket in tickets:
+            if isinstance(state := states[ticket.session], RelayError) and is_retryable(state):
+                raise state
+            turn = state.open_turn if isinstance(state, Session) and _is_for(ticket, state) else None
+            found.append(turn)
+            if not turn and (isinstance(state, RelayError) or self._is_spent(ticket, state)):
+                spent.append(ticket.id)
+        if spent:
+            await self.drop(pool, *spent)
+        return found
+
+    def _is_spent(self, ticket: Ticket, state: Session) -> bool:
+        """For a ticket whose turn does not wait. Its prompt may still be on its way to the log."""
+        return (
+            not ticket.prompt_id or state.prompt_id == ticket.prompt_id or ticket.age > self._append_seconds
+        )
 
     async def drop(self, pool: str, *ticket_ids: str) -> None:
         """Never raises, since a ticket that stays is found to be spent later."""
@@ -218,7 +229,7 @@ class WorkQueue:
         )
         now_ms, oldest = int(seconds) * 1000 + int(micros) // 1000, 0.0
         for entry in entries:
-            if await self.check(pool, ticket := _parse_ticket(now_ms, entry)):
+            if (await self.check_all(pool, [ticket := _parse_ticket(now_ms, entry)]))[0]:
                 oldest = ticket.age
                 break
         waiting, workers = await self._call(
