@@ -4,13 +4,13 @@ local common, key = require('redis.common'), KEYS[1]
 
 local quotas = {}
 
--- Count one use. ARGV: the window in seconds. Returns the uses, and the seconds until the window closes.
-function quotas.count()
-  local denial = common.denial({{'INCR', key}, {'EXPIRE', key, '1'}, {'TTL', key}})
+-- Count one use. ARGV: for how many seconds it is remembered. Returns 1 for the first use, and else 0.
+function quotas.use_once()
+  local denial = common.denial({{'INCR', key}, {'EXPIRE', key, '1'}})
   if denial then return denial end
   local uses = redis.call('INCR', key)
   redis.call('EXPIRE', key, ARGV[1], 'NX')
-  return {uses, redis.call('TTL', key)}
+  return uses == 1 and 1 or 0
 end
 
 -- Give a prompt a slot, if its subject has turns in fewer sessions than it may. Returns 1 or 0.

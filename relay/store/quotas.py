@@ -20,7 +20,7 @@ from relay.store.redis.connections import Connections
 from relay.store.redis.keys import Keys, slot_of
 
 # A full Redis must still let a signed cancel or reply in.
-_COUNT = scripts.load("quotas", "allow-oom", entry="count")
+_USE_ONCE = scripts.load("quotas", "allow-oom", entry="use_once")
 _TAKE_SLOT = scripts.load("quotas", entry="take_slot")
 _RETRY_AFTER_SECONDS = 5
 
@@ -32,13 +32,13 @@ class Quotas:
     async def is_first_use(self, signature: bytes, seconds: int) -> bool:
         """Whether no replica has seen the signature in that time. No failover makes Redis forget it."""
         key = self._key("signed", signature)
-        uses, _ = await self._call(key, ("EVALSHA", _COUNT, 1, key, seconds), durable=True)
-        return bool(uses == 1)
+        return bool(await self._call(key, ("EVALSHA", _USE_ONCE, 1, key, seconds), durable=True))
 
     async def count_prompt(self, subject: str) -> None:
         """Raises `rate_limited` for one too many in a minute."""
         key, most = self._key("prompts", jsontext.dumps(subject)), self._settings.max_prompts_per_minute
-        uses, seconds = await self._call(key, ("EVALSHA", _COUNT, 1, key, 60))
+        count = ("MULTI",), ("INCR", key), ("EXPIRE", key, 60, "NX"), ("TTL", key), ("EXEC",)
+        uses, _, seconds = (await self._connections.call("read", slot_of(key), *count))[-1]
         if uses > most:
             detail = f"more than {most} prompts in a minute (--max-prompts-per-minute)"
             raise RelayError("rate_limited", detail, retry_after=max(seconds, 1))

@@ -206,7 +206,7 @@ def test_a_newer_format_is_refused_by_name_and_left_untouched(relay, redis, sess
     append(relay, session, *TWO)
     keys = [f"relay:{{{session}}}:{name}" for name in ("log", "state")]
     redis.client.hset(keys[1], "format", 3)
-    before = [redis.client.dump(key) for key in keys]
+    before = redis.client.xrange(keys[0]), redis.client.hgetall(keys[1])
     for method, path in [
         ("POST", "/frames"),
         ("POST", "/close"),
@@ -216,7 +216,7 @@ def test_a_newer_format_is_refused_by_name_and_left_untouched(relay, redis, sess
     ]:
         response = relay.http.request(method, f"/v1/sessions/{session}{path}")
         assert (response.status_code, "storage format 3" in response.json()["detail"]) == (409, True)
-    assert [redis.client.dump(key) for key in keys] == before
+    assert (redis.client.xrange(keys[0]), redis.client.hgetall(keys[1])) == before
 
 
 def test_unknown_fields_from_another_release_are_ignored(relay, redis, session):
