@@ -57,7 +57,10 @@ class PromptedTurn(Turn):
         return self._steps.key_for()
 
     async def _say(self, kind: str, text: str) -> None:
-        await self._steps.write(partial(super()._say, kind, text), (kind, text))
+        if self._steps.tracks_output:
+            await self._steps.write(partial(super()._say, kind, text), (kind, text))
+        elif not self._writer.hold_text(kind, text):
+            await self._steps.write(partial(self._writer.add_text, kind, text), (kind, text))
 
     async def update(self, update: Mapping[str, Any] | Model) -> None:
         await self._steps.write(partial(super().update, update), update)

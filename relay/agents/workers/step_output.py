@@ -97,6 +97,11 @@ class StepOutput:
         self._segment: str | None = None
         self._writing = asyncio.Lock()
 
+    @property
+    def is_tracked(self) -> bool:
+        """Whether it matters which step says what. If not, output is only passed on."""
+        return self.has_steps or self._marks_segments
+
     async def write(self, scope: Scope, write: Write, content: object) -> None:
         if scope.ahead:
             return scope.held.append(write)
@@ -115,7 +120,7 @@ class StepOutput:
     async def _write(self, scope: Scope, writes: Sequence[Write]) -> None:
         turn = self._turn
         for write in writes:
-            if not (self.has_steps or self._marks_segments):
+            if not self.is_tracked:
                 await write()
                 scope.message = turn.v2_fields.message
                 continue

@@ -58,6 +58,10 @@ class TurnSteps:
         running = _running_step.get()
         return running[1] if running and running[0] is self else self._outside
 
+    @property
+    def tracks_output(self) -> bool:
+        return self._output.is_tracked
+
     def key_for(self, *more: object) -> str:
         """A key that is the same in each attempt at this place of this turn, and differs from all others."""
         place = json.dumps([self._runner.session, self._runner.turn.id, self.scope.path, *more])
