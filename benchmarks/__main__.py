@@ -41,7 +41,8 @@ OPEN_FILES = 16_384
 SCENARIOS = {
     scenario.__name__: scenario
     for scenario in (
-        *(whole_chats.chats, whole_chats.older_chats, whole_chats.lone_chat, whole_chats.round_trips),
+        *(whole_chats.chats, whole_chats.older_chats, whole_chats.few_chats, whole_chats.lone_chat),
+        *(whole_chats.round_trips, whole_chats.shards),
         *(
             live.tokens,
             live.delay,
@@ -73,6 +74,18 @@ for scenario in SCALED:
     base.__doc__, tenfold.__doc__ = scenario.__doc__, "The same at ten times the size."
 
 
+def _report(results):
+    """Whole chats come first, in whatever order the scenarios ran."""
+    others = dict(results.values)
+    for work in targets.WHOLE_CHATS:
+        if systems := others.pop(work, None):
+            yield from Results({work: systems}).tables()
+            if "plain route" in systems:
+                yield targets.JOINING
+    yield from Results(others).tables()
+    yield targets.verdicts(results)
+
+
 def main():
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
@@ -99,7 +112,7 @@ def main():
         uvloop.run(SCENARIOS[name](results, options.rounds))
         results.save(folder / "results.json")
         gc.collect()
-    report = "\n\n".join([*results.tables(), targets.verdicts(results)])
+    report = "\n\n".join(_report(results))
     (folder / "report.md").write_text(report + "\n")
     plot.draw(results, folder / "performance.svg")
     print(f"\n{report}\n\nThe figures and the plot are in {folder}")

@@ -4,9 +4,11 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from benchmarks.results import number
-from benchmarks.targets import CPU, FANOUT, FEW, IDLE, MANY, REPLAY
+from benchmarks.targets import CHATS, CPU, FANOUT, FEW, FEW_CHATS, IDLE, JOINING, LONE, MANY, REPLAY, TURN_CPU
 
+WHOLE_CHATS = [(CHATS, TURN_CPU, "less"), (LONE, "ms", "less"), (FEW_CHATS, TURN_CPU, "less")]
 PANELS = [
+    *WHOLE_CHATS,
     (FEW, CPU, "less"),
     (MANY, CPU, "less"),
     (FANOUT, CPU, "less"),
@@ -17,8 +19,8 @@ PANELS = [
 
 
 def draw(results, path):
-    figure = Figure(figsize=(11, 4.8), layout="constrained")
-    for axes, (work, measure, better) in zip(figure.subplots(2, 3).flat, PANELS, strict=True):
+    figure = Figure(figsize=(12, 7.5), layout="constrained")
+    for axes, (work, measure, better) in zip(figure.subplots(3, 3).flat, PANELS, strict=True):
         if work not in results.values:
             axes.remove()
             continue
@@ -33,5 +35,7 @@ def draw(results, path):
         axes.invert_yaxis()
         axes.set_xticks([])
         axes.spines[["top", "right", "bottom"]].set_visible(False)
+    if any(work in results.values for work, *_ in WHOLE_CHATS):
+        figure.suptitle(JOINING.replace("`", ""), x=0.005, ha="left", fontsize=10)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "relay"}):
         figure.savefig(path, metadata={"Date": None})

@@ -24,10 +24,19 @@ PORTABILITY = "Many sessions, by the commands"
 CRASH, HAND_OVER, STEP = "Going on after a crash", "Going on after a hand-over", "A step of one token"
 CHATS, FEW_CHATS, TURN_CPU = "50 chats at once", "10 chats at once", "CPU ms/turn"
 LONE, ONE_TOKEN = "First token of a lone new chat", "A turn of one token"
+SHARDS, SHORT_SHARDS = "50 chats on a Cluster", "50 chats on a Cluster, turns of one token"
+JOINING = (
+    "In whole chats, the relay joins text while its worker is busy, unless `RELAY_JOIN_TEXT=false`."
+    " The peers do not join text."
+)
 
 
 def after(turns):
     return f"{CHATS}, after {turns} turns"
+
+
+WHOLE_CHATS = (CHATS, after(50), after(500), FEW_CHATS, LONE, ONE_TOKEN, SHARDS, SHORT_SHARDS)
+"""The headline of the report."""
 
 
 def sized(work, scale):

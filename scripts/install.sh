@@ -102,6 +102,18 @@ python_agents() {
   fi
 }
 
+# The peers of the benchmarks. On a Python older than 3.12, pip would take an old Aegra in silence.
+chat_peers() {
+  conda node22 nodejs=22
+  PATH=$tools/node22/bin:$PATH npm_packages resumable-stream --ignore-scripts resumable-stream@2.2.13 redis@5
+  conda postgres postgresql pgvector
+  conda aegra python=3.12 pip
+  [ -e "$tools/aegra/installed" ] && return 0
+  echo "Installing Aegra"
+  "$tools/aegra/bin/python" -m pip install --quiet aegra-api==0.11.0 uvloop httptools
+  touch "$tools/aegra/installed"
+}
+
 small_model() {
   [ -e "$tools/smollm2/done" ] && return 0
   echo "Downloading SmolLM2-135M-Instruct"
@@ -119,7 +131,7 @@ case $1 in
   example) example ;;
   bundler) bundler ;;
   chaos) redis && node_tools && { command -v haproxy >/dev/null || debian haproxy; } && conda minio minio-server ;;
-  bench) redis && debian nginx-light libnginx-mod-nchan && conda minio minio-server ;;
+  bench) redis && debian nginx-light libnginx-mod-nchan && conda minio minio-server && chat_peers ;;
   coding-agent)
     redis && debian git && conda node22 nodejs=22
     PATH=$tools/node22/bin:$PATH npm install --silent --prefix "$tools/coding-agent" \

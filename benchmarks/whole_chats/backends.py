@@ -1,5 +1,6 @@
 """The backends of a chat page. Each is a set of processes on loopback, which a `with` block starts."""
 
+import itertools
 import json
 import secrets
 import sys
@@ -7,12 +8,13 @@ import sys
 import psutil
 
 from benchmarks.chats import events_in
-from benchmarks.systems import cpu_seconds
+from benchmarks.whole_chats.cpu import tree_seconds
 from benchmarks.whole_chats.model import POOL
 from relay.server.access.tokens import mint
 from relay.settings import Settings
 from tests.harness.processes import Stack, accepts, free_port
 from tests.harness.tools import ROOT
+from tests.harness.topologies import Cluster
 
 
 class Backend(Stack):
@@ -22,6 +24,8 @@ class Backend(Stack):
     url = ""
     first_token = b'"text-delta"'
     """The response has these bytes once it has its first token."""
+    jit_rounds = 0
+    """How many rounds of load its runtime needs before it has compiled the busy code."""
 
     def __enter__(self):
         super().__enter__()
@@ -38,10 +42,10 @@ class Backend(Stack):
 
     def cpu(self):
         """The seconds that each part has used so far."""
-        return {
-            name: sum(map(cpu_seconds, [process, *process.children(recursive=True)]))
-            for name, process in self.parts.items()
-        }
+        return {name: tree_seconds(process) for name, process in self.parts.items()}
+
+    def new_chat_id(self):
+        return secrets.token_hex(8)
 
     def headers(self, chat):
         return {}
@@ -127,3 +131,27 @@ class RelayOverHttp(Relay):
 class RelayUnjoined(Relay):
     name = "relay, not joining"
     worker_env = (("RELAY_JOIN_TEXT", "false"),)
+
+
+class RelayOnCluster(Relay):
+    """New chats go to the shards in turn, so that chance does not make one shard the busiest."""
+
+    def __init__(self, shards):
+        super().__init__()
+        self.name, self._count = f"{shards} shard{'s' * (shards > 1)}", shards
+
+    def start_redis(self):
+        cluster = Cluster(self, shards=self._count, replicas=0, down_after=15)  # That is Redis's default.
+        self._next_shard = itertools.cycle(cluster.nodes)
+        return cluster
+
+    def redis_parts(self):
+        return {f"shard {number}": node for number, node in enumerate(self.store.nodes, 1)}
+
+    def new_chat_id(self):
+        shard = next(self._next_shard)
+        return next(each for each in iter(super().new_chat_id, None) if self.store.primary(each) is shard)
+
+    def shard_with(self, tag):
+        """The number of the shard that has the shared keys with this tag."""
+        return self.store.nodes.index(self.store.primary("*" + tag)) + 1

@@ -5,22 +5,31 @@ import statistics
 import time
 
 from benchmarks.chats import http_client
-from benchmarks.targets import CHATS, LONE, ONE_TOKEN, after
-from benchmarks.whole_chats.backends import PlainRoute, Relay, RelayOverHttp, RelayUnjoined
+from benchmarks.targets import CHATS, FEW_CHATS, LONE, ONE_TOKEN, SHARDS, SHORT_SHARDS, TURN_CPU, after
+from benchmarks.whole_chats.backends import PlainRoute, Relay, RelayOnCluster, RelayOverHttp, RelayUnjoined
+from benchmarks.whole_chats.model import POOL
 from benchmarks.whole_chats.pages import TOKENS_A_TURN, Chat, cost_of_a_turn, settle, warm_chats
+from benchmarks.whole_chats.peers import Aegra, AegraWithoutRedis, ResumableStream
 
 _TURNS_COUNTED, _PAUSE_SECONDS = 20, 0.2
 
 
 async def chats(results, rounds):
     """50 new chats at once, each with a turn of 300 tokens at 50 a second."""
-    await _compare(results, CHATS, (PlainRoute, Relay, RelayOverHttp, RelayUnjoined) * rounds, 50, 0)
+    kinds = PlainRoute, ResumableStream, Relay, RelayOverHttp, RelayUnjoined
+    await _compare(results, CHATS, kinds * rounds, 50, 0)
 
 
 async def older_chats(results, rounds):
     """The same after 50 turns, and after 500."""
     for turns in (50, 500):
         await _compare(results, after(turns), (PlainRoute, Relay) * rounds, 50, turns)
+
+
+async def few_chats(results, rounds):
+    """10 new chats at once, which is a load that Aegra keeps up with."""
+    kinds = PlainRoute, Relay, RelayUnjoined, Aegra, AegraWithoutRedis
+    await _compare(results, FEW_CHATS, kinds * rounds, 10, 0)
 
 
 async def _compare(results, work, kinds, count, turns):
@@ -44,13 +53,35 @@ def _redis_memory(backend):
 
 async def lone_chat(results, rounds):
     """The first token of a new chat on an idle backend, as the median of 30."""
-    for kind in (PlainRoute, Relay, RelayOverHttp) * rounds:
+    for kind in (PlainRoute, ResumableStream, Relay, RelayOverHttp) * rounds:
         async with http_client() as http:
             with kind() as backend:
                 pages = await warm_chats(backend, http, 30, 0)
                 for page in pages:
                     await page.send(http, tokens=2, delay=0.05)
         results.add(LONE, kind.name, {"ms": statistics.median(page.first_token_ms for page in pages)})
+
+
+async def shards(results, rounds):
+    """50 chats on a Cluster of 1, 2 and 3 shards, with turns of 300 tokens and then of one."""
+    for count in (1, 2, 3) * rounds:
+        async with http_client() as http:
+            with RelayOnCluster(count) as relay:
+                pages = await warm_chats(relay, http, 50, 0)
+                for work, tokens, turns in (SHARDS, TOKENS_A_TURN, 1), (SHORT_SHARDS, 1, 6):
+                    cost = await cost_of_a_turn(relay, http, pages, tokens, turns)
+                    results.add(work, relay.name, _by_shard(relay, cost))
+
+
+def _by_shard(relay, cost):
+    redis = sum(cost[name] for name in relay.redis_parts())
+    return {
+        **{name: cost[name] for name in (TURN_CPU, "server", "worker")},
+        "Redis": redis,
+        "shard with the shared keys": relay.shard_with(""),
+        "with the pool's queue": relay.shard_with(f"agent:{POOL}"),
+        **{f"{name}, % of Redis": 100 * cost[name] / redis for name in relay.redis_parts()},
+    }
 
 
 async def round_trips(results, rounds):
