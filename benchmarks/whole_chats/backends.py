@@ -153,5 +153,5 @@ class RelayOnCluster(Relay):
         return next(each for each in iter(super().new_chat_id, None) if self.store.primary(each) is shard)
 
     def shard_with(self, tag):
-        """The number of the shard that has the shared keys with this tag."""
-        return self.store.nodes.index(self.store.primary("*" + tag)) + 1
+        """The number of the shard that has the keys with this hash tag."""
+        return self.store.nodes.index(self.store.primary(tag)) + 1

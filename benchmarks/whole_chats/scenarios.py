@@ -3,6 +3,7 @@
 import asyncio
 import statistics
 import time
+from collections import Counter
 
 from benchmarks.chats import http_client
 from benchmarks.targets import CHATS, FEW_CHATS, LONE, ONE_TOKEN, SHARDS, SHORT_SHARDS, TURN_CPU, after
@@ -12,6 +13,8 @@ from benchmarks.whole_chats.pages import TOKENS_A_TURN, Chat, cost_of_a_turn, se
 from benchmarks.whole_chats.peers import Aegra, AegraWithoutRedis, ResumableStream
 
 _TURNS_COUNTED, _PAUSE_SECONDS = 20, 0.2
+_SHARED, _QUEUE = "*", f"*agent:{POOL}"
+"""The hash tags of the keys that every turn uses."""
 
 
 async def chats(results, rounds):
@@ -70,7 +73,7 @@ async def shards(results, rounds):
                 pages = await warm_chats(relay, http, 50, 0)
                 for work, tokens, turns in (SHARDS, TOKENS_A_TURN, 1), (SHORT_SHARDS, 1, 6):
                     cost = await cost_of_a_turn(relay, http, pages, tokens, turns)
-                    results.add(work, relay.name, _by_shard(relay, cost))
+                    results.add(work, relay.name, _by_shard(relay, cost) | _slot_costs(relay, pages, cost))
 
 
 def _by_shard(relay, cost):
@@ -78,10 +81,22 @@ def _by_shard(relay, cost):
     return {
         **{name: cost[name] for name in (TURN_CPU, "server", "worker")},
         "Redis": redis,
-        "shard with the shared keys": relay.shard_with(""),
-        "with the pool's queue": relay.shard_with(f"agent:{POOL}"),
+        "shard with the shared keys": relay.shard_with(_SHARED),
+        "with the pool's queue": relay.shard_with(_QUEUE),
         **{f"{name}, % of Redis": 100 * cost[name] / redis for name in relay.redis_parts()},
     }
+
+
+def _slot_costs(relay, pages, cost):
+    """What a shard uses beyond its chats' part. That takes a third shard, which has nothing but chats."""
+    shared, queue = relay.shard_with(_SHARED), relay.shard_with(_QUEUE)
+    others = set(range(1, len(relay.store.nodes) + 1)) - {shared, queue}
+    if shared == queue or not others:
+        return {}
+    counts, plain = Counter(relay.shard_with(page.id) for page in pages), min(others)
+    each = cost[f"shard {plain}"] / counts[plain]
+    slots = {"shared keys, ms/turn": shared, "queue, ms/turn": queue}
+    return {name: cost[f"shard {number}"] - each * counts[number] for name, number in slots.items()}
 
 
 async def round_trips(results, rounds):
