@@ -46,7 +46,9 @@ class _Commands(click.Group):
         function = cmd_name.replace("-", "_") + "_" * keyword.iskeyword(cmd_name)
         command: click.Command = getattr(import_module(f"relay.cli.{_COMMANDS[cmd_name][0]}"), function)
         gc.freeze()
-        gc.set_threshold(20_000)  # By default each page of frames sets off collections, which find nothing.
+        # By default each page of frames sets off collections, which find nothing. The second number spares a
+        # crowd of new readers a second look, and the third keeps full collections at one in a hundred.
+        gc.set_threshold(20_000, 50, 2)
         gc.enable()
         return command
 

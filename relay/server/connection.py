@@ -7,6 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 import httptools
+from starlette.types import Message, Send
+from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
 from relay.protocol.errors import RelayError, status
@@ -30,6 +32,15 @@ def _chunk(data: bytes) -> bytes:
     return b"%x\r\n%b\r\n" % (len(data), data)
 
 
+class _HeldHead:
+    """Stands in for the transport while uvicorn writes a response's head."""
+
+    data = b""
+
+    def write(self, data: bytes) -> None:
+        self.data = data
+
+
 class Connection(HttpToolsProtocol):
     """Adds the limits that uvicorn lacks: on the size of headers, their time, and pipelined requests."""
 
@@ -51,6 +62,8 @@ class Connection(HttpToolsProtocol):
     wrap_body: Callable[[bytes], bytes] = staticmethod(_chunk)
     """Adds the HTTP framing to a part of the running response."""
     _running: RequestResponseCycle | None = None
+    _head = b""
+    """The head of a stream's response, which waits to share a write with the first events."""
     unparsed_bytes = 0
     _without_upgrade = b""
     _timer: asyncio.TimerHandle | None = None
@@ -68,8 +81,14 @@ class Connection(HttpToolsProtocol):
         This bypasses all middleware, so it adds the chunked framing itself.
         """
         if can_write := self.can_write:
-            self.transport.write(self.wrap_body(data))
+            head, self._head = self._head, b""
+            self.transport.write(head + self.wrap_body(data))
         return can_write
+
+    def flush_head(self) -> None:
+        head, self._head = self._head, b""
+        if head and not self.transport.is_closing():
+            self.transport.write(head)
 
     def set_remaining_bytes(self, size: int) -> None:
         """Set the most that the stream has left to send. This stops uvicorn from chunking for HTTP/1.0."""
@@ -77,11 +96,19 @@ class Connection(HttpToolsProtocol):
             self.wrap_body, self._running.chunked_encoding = bytes, False
             self._running.expected_content_length = size
 
-    def start_stream(self) -> None:
-        """A stream reads no more of its request, so it can give up its event, which takes 800 bytes."""
-        if self._running:
-            self._running.message_event = UNUSED_EVENT
+    async def start_stream(self, send: Send, start: Message) -> None:
+        """Start a stream's response. Its head goes out with the next `try_write` or `flush_head`."""
+        cycle, held = self._running, _HeldHead()
+        if cycle is None:
+            return
+        # A stream reads no more of its request, so it can give up its event, which takes 800 bytes.
+        cycle.message_event = UNUSED_EVENT
         self.set_remaining_bytes(sys.maxsize)
+        cycle.transport = held  # type: ignore[assignment]
+        try:
+            await send(start)
+        finally:
+            cycle.transport, self._head = self.transport, held.data
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -89,7 +116,13 @@ class Connection(HttpToolsProtocol):
             self.on_full()
 
     def connection_made(self, transport: Any) -> None:
-        super().connection_made(transport)
+        """This stands in for uvicorn's, which keeps a socket object only to ask for its addresses."""
+        self.connections.add(self)
+        if self.server_state.lame_duck:
+            self.deadline = time.monotonic()
+        self.transport, self.flow, self.scheme = transport, FlowControl(transport), "http"
+        local, remote = transport.get_extra_info("sockname"), transport.get_extra_info("peername")
+        self.server, self.client = local and local[:2], remote and remote[:2]
         transport.set_write_buffer_limits(_WRITE_BUFFER_BYTES)
         if len(self.connections) > self.max_connections:
             most = self.max_connections

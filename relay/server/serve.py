@@ -28,6 +28,7 @@ logger = logging.getLogger("relay")
 
 _LAST_REQUESTS_SECONDS = 4
 _RESERVED_FILES, _FILES_FOR_REQUESTS = 128, 1000
+_ACCEPTS_AT_ONCE = 24
 _UNSENT_IN_KERNEL = 64 * 1024
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # This is longer than a load balancer's timeout, so that the balancer never reuses a closing connection.
@@ -87,9 +88,19 @@ class Server(uvicorn.Server):
             _give_large_buffers_back()
             gc.freeze()  # What exists by now stays, so no collection needs to look at it.
             logger.info("Listening on %s", self.url)
-            await self.serve([self._listener])
+            await self.serve(self._listeners())
         if self.replica.health.refusal:
             raise ValueError(self.replica.health.refusal)
+
+    def _listeners(self) -> list[socket.socket]:
+        """The listening socket, and copies of it.
+
+        uvloop accepts one connection for each listener in an iteration of its loop. With one listener,
+        readers who return together would come in one by one, and share no write to Redis.
+        """
+        files = _allow_many_files()
+        copies = min(_ACCEPTS_AT_ONCE - 1, files // 512)  # They come out of the files that Redis is left.
+        return [self._listener, *(self._listener.dup() for _ in range(copies))]
 
     async def main_loop(self) -> None:
         """uvicorn's loop wakes ten times a second to look for a signal, much of an idle replica's CPU."""

@@ -18,7 +18,10 @@ _UNSAFE = re.compile(r"[:%/{}*\s\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 _MISSING = object()
+_SCOPES = frozenset(SCOPES)
 _NonEmpty = Annotated[str, msgspec.Meta(min_length=1)]
+_Strings = list[str]
+_Words = str | _Strings
 
 
 class _StandardClaims(msgspec.Struct):
@@ -53,7 +56,7 @@ class Claims:
         return Grant(
             scopes=scopes,
             # A worker's rights come from its pools and its claims on turns, so it needs no sessions.
-            sessions=() if set(scopes) & set(SCOPES) == {"work"} else self._sessions(claims),
+            sessions=() if _SCOPES.intersection(scopes) == {"work"} else self._sessions(claims),
             subject=standard.sub,
             agents=standard.agents,
             expires_at=standard.exp,
@@ -61,17 +64,17 @@ class Claims:
         )
 
     def _scopes(self, claims: Mapping[str, Any]) -> tuple[str, ...]:
-        given = [_typed(claims, name, str | list[str]) for name in self._scope_claims if _has(claims, name)]
+        given = [_typed(claims, name, _Words) for name in self._scope_claims if _has(claims, name)]
         if not (given or self._default_scopes):
             raise msgspec.ValidationError(f"it has no `{'` or `'.join(self._scope_claims)}` claim")
         words = [word for each in given for word in (each.split() if isinstance(each, str) else each)]
         scopes = tuple(word.removeprefix(self._prefix) for word in words if word.startswith(self._prefix))
         # Providers add scopes of their own, such as `openid`, which say nothing about the relay.
-        return self._default_scopes if set(scopes).isdisjoint(SCOPES) else scopes
+        return self._default_scopes if _SCOPES.isdisjoint(scopes) else scopes
 
     def _sessions(self, claims: Mapping[str, Any]) -> tuple[str, ...]:
         if _has(claims, self._sessions_claim) or not self._template:
-            return tuple(_typed(claims, self._sessions_claim, list[str]))
+            return tuple(_typed(claims, self._sessions_claim, _Strings))
         return (_CLAIM.sub(lambda match: _escaped(_typed(claims, match[1], _NonEmpty)), self._template),)
 
 
@@ -94,6 +97,8 @@ def _has(claims: Mapping[str, Any], name: str) -> bool:
 def _typed(claims: Mapping[str, Any], name: str, kind: Any) -> Any:
     if (value := _find(claims, name)) is _MISSING:
         raise msgspec.ValidationError(f"it has no `{name}` claim")
+    if kind is _Words and type(value) is str:  # msgspec would take long to examine a union anew.
+        return value
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:

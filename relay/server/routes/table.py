@@ -73,7 +73,8 @@ def _declared() -> list[Route]:
 
 
 def _by_path() -> dict[str, dict[str, Operation[Any] | Selector]]:
-    paths: dict[str, dict[str, Operation[Any] | Selector]] = {}
+    # This path goes first, since readers come back in crowds.
+    paths: dict[str, dict[str, Operation[Any] | Selector]] = {"/v1/sessions/{id}/events": {}}
     for route in _declared():
         paths.setdefault(route.path, {})[route.method] = route.operation
     return paths

@@ -1,8 +1,9 @@
 """One feed for each watched session. It receives new entries once, and offers them to all its subscribers.
 
-The log is the truth, and a live message is only a shortcut. A feed reads the log when Redis acknowledges its
-channel, when a message does not follow on from its position, and when the slow sweep finds it behind. So a
-lost message only delays a frame.
+The log is the truth, and a live message is only a shortcut. A feed checks the log's tail when Redis
+acknowledges its channel, and when a message has no entries. It reads the log if that check shows news, if a
+message does not follow on from its position, and if the slow sweep finds it behind. So a lost message only
+delays a frame.
 """
 
 import asyncio
@@ -16,12 +17,12 @@ from itertools import compress, islice
 from relay.protocol.errors import RelayError, is_retryable
 from relay.protocol.offsets import Position
 from relay.protocol.reads import cursors
-from relay.protocol.reads.entries import Batch
+from relay.protocol.reads.entries import Batch, Session
 from relay.server.metrics import Metrics
 from relay.server.streaming.bare import Poller
 from relay.server.streaming.broadcast import BroadcastGroup, Subscriber, WireFormat, Write
 from relay.server.streaming.timers import DeadlineTimer
-from relay.store import LiveMessage, Store
+from relay.store import LiveMessage, Pager, Store
 
 _SWEEP_SECONDS = 5.0
 _FEEDS_PER_SWEEP = 200
@@ -43,7 +44,7 @@ class Feed:
         self._ungrouped: dict[Subscriber, None] = {}
         self._groups: dict[WireFormat, BroadcastGroup] = {}
         self._feeds = feeds
-        self._pager = feeds.store.log.pager(session, recent=True)
+        self._pager: Pager | None = None
         self._read_task: asyncio.Task[None] | None = None
         self._must_read = False
         self._timer = DeadlineTimer()
@@ -57,9 +58,14 @@ class Feed:
         return self._read_task is not None
 
     def on_message(self, message: LiveMessage | None) -> None:
-        if message is None or message.batch.prev != self.position or self in self._feeds.poller.feeds:
+        if self in self._feeds.poller.feeds:
             return self.refresh()
+        if message is None:
+            return self.refresh() if self.is_reading else self._feeds.check_tail(self)
         batch, due_in = message
+        # A feed that has no position yet can start anywhere, since each subscriber checks what it is offered.
+        if batch.prev != self.position and self.position is not None:
+            return self.refresh()
         self.position = batch.last
         if self._coalescing:
             self._coalescing.append(batch)
@@ -69,6 +75,14 @@ class Feed:
             self._coalescing = [batch]
             asyncio.get_running_loop().call_soon(self._offer_coalesced)
         self._expect_turn_end_in(due_in)
+
+    def on_tail(self, asked_at: Position | None, session: Session | None) -> None:
+        """Take what `Feeds.check_tail` has found. `asked_at` was the feed's position before that read."""
+        if session is None or session.is_overdue or asked_at not in (None, session.tail):
+            return self.refresh()
+        self._take(asked_at, session, Batch(session.tail, []))
+        if self._must_read:
+            self.refresh()
 
     def add(self, subscriber: Subscriber) -> None:
         self.subscriber_count += 1
@@ -151,28 +165,34 @@ class Feed:
 
     async def _read_page(self) -> None:
         after = self.position
+        self._pager = self._pager or self._feeds.store.log.pager(self.session, recent=True)
         page = await self._pager.read(after)
         session = page.session
         self._feeds.poller.update(self, session)
-        # If a live message has moved the feed on during the read, the page is out of date.
+        if after is not None and page.entries and cursors.check(after, page.extent) == "ok":
+            self._take(after, session, page.shared or Batch(after, page.entries))
+        else:
+            self._take(after, session, Batch(session.tail, []))
+        if session.closed and not self._must_read:
+            self._recheck_subscribers()
+        if session.is_overdue:
+            with contextlib.suppress(RelayError):  # The feed looks again in a moment.
+                await self._feeds.store.log.settle(self.session)
+
+    def _take(self, after: Position | None, session: Session, batch: Batch) -> None:
+        """Offer what a read from `after` has found.
+
+        An empty batch only names the tail. A subscriber that is elsewhere then reads the log itself.
+        """
+        # If a live message has moved the feed on during the read, the batch is out of date.
         if self.position == after:
-            if after is not None and page.entries and cursors.check(after, page.extent) == "ok":
-                batch = page.shared or Batch(after, page.entries)
-            else:
-                # An empty batch only names the tail. A subscriber that is elsewhere reads the log itself.
-                batch = Batch(session.tail, [])
             self.position = batch.last
             self._offer_coalesced()
             self._offer(batch)
             self._expect_turn_end_in(_OVERDUE_RECHECK_SECONDS if session.is_overdue else session.due_in)
         self._must_read |= self.position is not None and self.position < session.tail
-        if session.closed and not self._must_read:
-            self._recheck_subscribers()
         if session.expires_in is not None and session.expires_in < 3600:
             self._refresh_in(session.expires_in)
-        if session.is_overdue:
-            with contextlib.suppress(RelayError):  # The feed looks again in a moment.
-                await self._feeds.store.log.settle(self.session)
 
     def _recheck_subscribers(self) -> None:
         for group in [*self._groups.values()]:
@@ -203,6 +223,9 @@ class Feeds:
         self.metrics = metrics
         self.poller = Poller(self._refresh_those_behind)
         self._feeds: OrderedDict[str, Feed] = OrderedDict()
+        self._to_check: dict[object, dict[Feed, None]] = {}
+        """For each shard, the feeds whose tails its next read is for."""
+        self._checking: set[asyncio.Task[None]] = set()
         metrics.feeds.set_function(lambda: len(self._feeds))
 
     def subscribe(self, session: str, subscriber: Subscriber) -> Feed:
@@ -220,6 +243,22 @@ class Feeds:
             self.poller.feeds.discard(feed)
             self.store.log.unsubscribe(session)
             feed.close()
+
+    def check_tail(self, feed: Feed) -> None:
+        """Have the feed's `on_tail` called soon. Feeds that ask together share a read for each shard."""
+        shard = self.store.log.shard_of(feed.session)
+        if shard not in self._to_check:
+            self._to_check[shard] = {}
+            self._checking.add(task := asyncio.create_task(self._check_tails(shard)))
+            task.add_done_callback(self._checking.discard)
+        self._to_check[shard][feed] = None
+
+    async def _check_tails(self, shard: object) -> None:
+        asked = [(feed, feed.position) for feed in self._to_check.pop(shard)]
+        found = await self.store.log.tails([feed.session for feed, _ in asked])
+        for (feed, position), session in zip(asked, found, strict=True):
+            if feed.subscriber_count:
+                feed.on_tail(position, session)
 
     async def run_sweeper(self) -> None:
         """Finds the changes that no message announces, such as a stray XADD or a key that was removed."""

@@ -195,11 +195,16 @@ class Sink(Generic[_Event]):
             (b"x-request-id", self._request_id.encode()),
         ]
         headers += [*(_GZIP_HEADERS if self._gzip else ()), *self._options.headers]
+        start = {"type": "http.response.start", "status": 200, "headers": headers}
+        if self._connection is None:
+            return await self._send(start)
+        if close_connection:
+            headers.append((b"connection", b"close"))
+        await self._connection.start_stream(self._send, start)
+
+    def _flush_head(self) -> None:
         if self._connection:
-            self._connection.start_stream()
-            if close_connection:
-                headers.append((b"connection", b"close"))
-        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+            self._connection.flush_head()
 
     def _try_write(self, data: bytes) -> bool:
         return self._connection is not None and not self._is_head and self._connection.try_write(data)
@@ -226,9 +231,11 @@ class Sink(Generic[_Event]):
             if self._gzip:
                 body = self._gzip.compress(body) + self._gzip.flush(zlib.Z_SYNC_FLUSH)
             if not self._try_write(body):
+                self._flush_head()
                 self.progress_at = time.monotonic()
                 streams.mark_blocked(self)
                 await self._send({"type": "http.response.body", "body": body, "more_body": True})
+        self._flush_head()
         self.progress_at = math.inf
         streams.mark_unblocked(self)
         streams.metrics.bytes_out += written

@@ -31,6 +31,7 @@ from relay.store.log.reader_notes import ReaderNotes
 from relay.store.log.refusals import refusal
 from relay.store.log.snapshots import LogReader
 from relay.store.log.stored_turns import StoredTurns
+from relay.store.log.tails import read_tails
 from relay.store.log.writing import FOREVER_MS, IdempotencyKey, LogWriter
 from relay.store.redis import scripts
 from relay.store.redis.channels import Channels
@@ -346,6 +347,10 @@ class SessionLog:
 
     async def has_entries_after(self, cursors: Sequence[tuple[str, Position]]) -> list[bool]:
         return await self._reader.has_entries_after(cursors)
+
+    async def tails(self, sessions: Sequence[str]) -> list[Session | None]:
+        """The sessions must be of one shard. `read_tails` says what is found."""
+        return await read_tails(self._connections, self._keys, sessions)
 
     async def has_logs(self, sessions: Sequence[str]) -> list[bool]:
         return await self._reader.has_logs(sessions)

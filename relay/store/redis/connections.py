@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from redis import exceptions as redis
@@ -75,6 +75,7 @@ class Connections:
                 link = self.link(lane, node)
                 if asked:
                     first.append(("ASKING",))
+                sent_at = time.monotonic()
                 replies = await link.send([*first, *commands] if first else commands, transit_seconds(size))
                 if (error := _error(replies)) is None:
                     if replication and replication.required:
@@ -83,7 +84,7 @@ class Connections:
                     return replies[len(first) :]
                 first = []
                 if isinstance(error, redis.NoScriptError):
-                    first = [("SCRIPT", "LOAD", scripts.SOURCES[c[1]]) for c in commands if c[0] == "EVALSHA"]
+                    first = _loads(link, commands, sent_at)
                 else:
                     asked = await self._redirected(slot, node, link, error)
             raise RelayError("unavailable", "the session's Cluster slot is moving")
@@ -251,6 +252,17 @@ class Connections:
     def _notify_trouble(self) -> None:
         for listener in self.on_trouble:
             listener()
+
+
+def _loads(link: Link, commands: Sequence[Command], sent_at: float) -> list[Command]:
+    """The commands that load the scripts which Redis lacks, unless another call has sent them since.
+
+    After a failover, each of a thousand calls on their way would otherwise send the same source.
+    """
+    needed = {command[1] for command in commands if command[0] == "EVALSHA"}
+    unsent = [sha for sha in needed if link.scripts_sent_at.get(sha, 0.0) <= sent_at]
+    link.scripts_sent_at |= dict.fromkeys(unsent, time.monotonic())
+    return [("SCRIPT", "LOAD", scripts.SOURCES[sha]) for sha in unsent]
 
 
 def _named(redirect: redis.AskError, sender: Node) -> Node:

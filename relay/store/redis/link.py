@@ -54,6 +54,8 @@ class Link(asyncio.Protocol):
         self.failed_at = 0.0
         self.connected_at: float | None = None
         self.demoted = False
+        self.scripts_sent_at: dict[str, float] = {}
+        """When each script's source was last sent on this link, by its SHA."""
         self._connection, self._name, self._timeout, self._primary = connection, name, timeout, primary
         self._password, self._is_renewing = password, False
         self._on_push, self._on_trouble = on_push, on_trouble
