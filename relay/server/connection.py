@@ -41,6 +41,15 @@ class _HeldHead:
         self.data = data
 
 
+class _Pipeline(list[Any]):
+    """Stands in for uvicorn's deque of pipelined requests, which takes 600 bytes even while it is empty."""
+
+    __slots__ = ()
+
+    def appendleft(self, request: Any) -> None:
+        self.insert(0, request)
+
+
 class Connection(HttpToolsProtocol):
     """Adds the limits that uvicorn lacks: on the size of headers, their time, and pipelined requests."""
 
@@ -121,6 +130,7 @@ class Connection(HttpToolsProtocol):
         if self.server_state.lame_duck:
             self.deadline = time.monotonic()
         self.transport, self.flow, self.scheme = transport, FlowControl(transport), "http"
+        self.pipeline = _Pipeline()  # type: ignore[assignment]
         local, remote = transport.get_extra_info("sockname"), transport.get_extra_info("peername")
         self.server, self.client = local and local[:2], remote and remote[:2]
         transport.set_write_buffer_limits(_WRITE_BUFFER_BYTES)

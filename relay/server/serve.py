@@ -18,10 +18,11 @@ from relay.metrics_port import serve_metrics
 from relay.server.access.check import is_loopback
 from relay.server.app import LeanApp, build_app
 from relay.server.connection import Connection
+from relay.server.deferring import Arrivals, GatheredAppends
 from relay.server.replica import Replica
 from relay.server.routes.calls import Endpoint
 from relay.server.routes.table import APPEND, FRAMES_PATH
-from relay.server.shortcut import GatheredAppends, ShortcutConnection
+from relay.server.shortcut import ShortcutConnection
 from relay.settings import MIB, Settings
 
 logger = logging.getLogger("relay")
@@ -54,7 +55,7 @@ class Server(uvicorn.Server):
         shared: dict[str, object] = {"settings": settings, "metrics": self.replica.metrics}
         shared["max_connections"] = self._share_out_files()
         shared["endpoint"] = Endpoint(self.replica, FRAMES_PATH, {"POST": APPEND})
-        shared["gathered_appends"] = GatheredAppends(self.replica)
+        shared |= {"gathered_appends": GatheredAppends(self.replica), "arrivals": Arrivals()}
         config = uvicorn.Config(
             build_app(self.replica, LeanApp),
             http=type("Connection", (ShortcutConnection,), shared),

@@ -1,9 +1,6 @@
 """Under `relay serve`, a small append goes past uvicorn's and Starlette's layers.
 
 The access check, the handler and the refusals are the route's own. Anything unusual takes the route.
-
-Under load, an append would wait in any case to share a write to Redis. It does that waiting here, unparsed,
-so that many are handled in a row.
 """
 
 import asyncio
@@ -17,10 +14,9 @@ from starlette.requests import empty_receive
 from starlette.responses import Response
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE
 
-from relay.gathering import Gathering
 from relay.protocol.errors import RelayError
-from relay.server.connection import UNUSED_EVENT, Connection
-from relay.server.replica import Replica
+from relay.server.connection import UNUSED_EVENT
+from relay.server.deferring import DeferringConnection
 from relay.server.responses import FAILED, problem
 from relay.server.routes.calls import Call, Endpoint
 from relay.server.routes.table import APPEND
@@ -28,7 +24,6 @@ from relay.server.routes.table import APPEND
 logger = logging.getLogger("relay.request")
 
 _TARGET = re.compile(rb"/v1/sessions/((?:[^/?#%\x80-\xff]++|%(?!2[fF]))++)/frames(?:\?([^#]*))?")
-_REQUEST_LINE = re.compile(rb"POST /v1/sessions/[^/ ]++/frames[ ?]")
 _MAX_BYTES = 16 * 1024
 _BODY_SECONDS = 0.05  # Many clients send the body in a packet of its own.
 
@@ -42,60 +37,11 @@ class _Cycle:
     task: asyncio.Task[None]
 
 
-class GatheredAppends:
-    """The connections whose next append waits for others to join it."""
-
-    def __init__(self, replica: Replica) -> None:
-        self._replica = replica
-        self._connections: list[ShortcutConnection] = []
-        self._gathering = Gathering(self._flush)
-
-    def add(self, connection: "ShortcutConnection") -> bool:
-        """Returns whether the append has to wait."""
-        if must_wait := self._gathering.add():
-            self._connections.append(connection)
-        else:
-            self._gathering.note_flushed()
-        return must_wait
-
-    def _flush(self) -> None:
-        self._gathering.note_flushed()
-        connections, self._connections = self._connections, []
-        for connection in connections:
-            connection.parse_gathered()
-        # This runs once each append's task has queued its command, which must not wait a second time.
-        asyncio.get_running_loop().call_soon(self._replica.store.log.send_gathered)
-
-
-class ShortcutConnection(Connection):
+class ShortcutConnection(DeferringConnection):
     endpoint: Endpoint
-    gathered_appends: GatheredAppends
-    _gathered = b""
-    """What has arrived of an append that waits in `gathered_appends`."""
     _held: Call | None = None
     """An append whose body has yet to arrive."""
     _body = b""
-
-    def data_received(self, data: bytes) -> None:
-        if self._gathered:
-            self._gathered += data
-            if len(self._gathered) > _MAX_BYTES:
-                self.parse_gathered()
-        elif self._starts_small_append(data) and self.gathered_appends.add(self):
-            self._gathered, self.idle_until = data, 0.0
-        else:
-            super().data_received(data)
-
-    def _starts_small_append(self, data: bytes) -> bool:
-        return self.idle_until > 0 and len(data) <= _MAX_BYTES and _REQUEST_LINE.match(data) is not None
-
-    def parse_gathered(self) -> None:
-        data, self._gathered = self._gathered, b""
-        if data and not self.transport.is_closing():
-            super().data_received(data)
-
-    def eof_received(self) -> None:
-        self.parse_gathered()  # A client need not wait for its answer.
 
     def begin_request(self) -> None:
         parser = self.parser
@@ -142,7 +88,7 @@ class ShortcutConnection(Connection):
         self.start_timer(_BODY_SECONDS, self._hand_over)
 
     def shutdown(self) -> None:
-        self.parse_gathered()
+        self.parse_deferred()
         if self._held:  # uvicorn would take the connection for an idle one.
             self._hand_over()
         super().shutdown()
