@@ -62,7 +62,7 @@ class Feed:
             return self.refresh()
         if message is None:
             return self.refresh() if self.is_reading else self._feeds.check_tail(self)
-        batch, due_in = message
+        batch = message.batch
         # A feed that has no position yet can start anywhere, since each subscriber checks what it is offered.
         if batch.prev != self.position and self.position is not None:
             return self.refresh()
@@ -74,7 +74,7 @@ class Feed:
         else:  # A replica that falls behind then writes to each socket less often, and so catches up.
             self._coalescing = [batch]
             asyncio.get_running_loop().call_soon(self._offer_coalesced)
-        self._expect_turn_end_in(due_in)
+        self._expect_turn_end_in(message.due_in)
 
     def on_tail(self, asked_at: Position | None, session: Session | None) -> None:
         """Take what `Feeds.check_tail` has found. `asked_at` was the feed's position before that read."""

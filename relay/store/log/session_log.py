@@ -1,7 +1,6 @@
 """`SessionLog`: every way to write to a session and to read it."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import msgspec
 
@@ -44,7 +43,7 @@ _STEPS_AT_ONCE = 100
 Actions = Sequence[Action]
 
 
-class LiveMessage(NamedTuple):
+class LiveMessage(msgspec.Struct, gc=False):
     batch: Batch
     due_in: float | None
     """The seconds until the open turn may be ended for its writer."""

@@ -92,12 +92,12 @@ end
 -- The entries after the ID `cursor`, up to `room` bytes. If the first alone is too large, there are none, and a
 -- second result {id, bytes, entry} names it for the reader to fetch. `entry` is nil if the frame is known only from
 -- the state's noted sizes, which `distrusts_sizes` ignores. A frame known to be large is never copied into Lua.
-local function walk(cursor, room, distrusts_sizes)
+local function walk(cursor, tail, room, distrusts_sizes)
   local found, most = {}, math.min(room, LIMIT.SHARED_BYTES)
   local large = not distrusts_sizes and sizes.large_after(state, (entries.offset_of(cursor)))
   local next_at, next_bytes
   if large then next_at, next_bytes = large() end
-  while true do
+  while cursor ~= tail do
     local before = next_at and '(' .. entries.id_of(next_at) or '+'
     local count = large and math.max(1, math.floor(room / LIMIT.LARGE_BYTES)) or 1
     local step = redis.call('XRANGE', log, '(' .. cursor, before, 'COUNT', count)
@@ -116,6 +116,7 @@ local function walk(cursor, room, distrusts_sizes)
       found[#found + 1], cursor, room = entry, entry[1], room - bytes
     end
   end
+  return found
 end
 
 local function read(snapshot, cursor, length)
@@ -123,7 +124,7 @@ local function read(snapshot, cursor, length)
   if request.through then
     following = entries.first(log, '(' .. cursor, entries.id_of(request.through))
   elseif cursor ~= snapshot.tail then
-    page, large = walk(cursor, request.room, request.distrusts_sizes or length ~= state:number('length'))
+    page, large = walk(cursor, snapshot.tail, request.room, request.distrusts_sizes or length ~= state:number('length'))
     following = page[1] or (large and large.entry)
   end
   snapshot.large = large and {id = large.id, bytes = large.bytes}
