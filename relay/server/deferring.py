@@ -17,7 +17,7 @@ from relay.server.replica import Replica
 
 _APPEND_LINE = re.compile(rb"POST /v1/sessions/[^/ ]++/frames[ ?]")
 _MAX_BYTES = 16 * 1024
-_ARRIVALS_AT_ONCE = 48
+_ARRIVALS_AT_ONCE = 24  # More would save little, and make each iteration of the event loop longer.
 
 
 class GatheredAppends:
