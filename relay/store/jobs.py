@@ -58,7 +58,7 @@ class Job(NamedTuple):
     upload: int = 0
 
     def __str__(self) -> str:
-        return " ".join(str(part) for part in self if part)
+        return " ".join(map(str, filter(None, self)))  # Each guard's renewal calls this.
 
     @classmethod
     def parse(cls, text: bytes) -> "Job":
