@@ -6,6 +6,9 @@ MOST_ARGUMENTS = 3900
 TOMBSTONE_MS = 7 * 86_400_000
 """How long a deleted session's id is refused."""
 
+STAGED_BYTES, STAGED_FRAMES = 2 * 1024 * 1024, 2000
+"""A write with more than either keeps its frames out of Lua. log/staging.py explains how."""
+
 PAGE_BYTES = 256 * 1024
 """A page has this much of small frames at most, and as much of large ones."""
 SMALL_PAGE_BYTES = 16 * 1024

@@ -83,7 +83,7 @@ local function restore(kind_found)
   if not is_free and not (kind_found == 'scripted' and (state:number('first') or fields.first) == fields.first
     and (is_older or state:number('tail') == request.spare))
   then return false end
-  for _, name in ipairs(redis.call('HKEYS', state.key)) do state:set(name, nil) end
+  for _, name in ipairs(redis.call('HKEYS', state.key)) do state:unset(name) end
   for name, value in pairs(fields) do state:set(name, value) end
   state:set('format', FORMAT)
   commands[#commands + 1] = request.expires and {'PEXPIREAT', state.key, common.digits(request.expires)}

@@ -64,7 +64,7 @@ local function emit_for_frame(self, frame, turn, has_answered)
   if timed and timed.usage then add_usage(self.state, timed.usage) end
 end
 
--- Add a frame {data, mark, key, id, note, by}. Returns whether it answered a request.
+-- Add a frame {data, bytes, mark, key, id, note, by}. Returns whether it answered a request.
 -- `rules` are those of `turns.fold`, and may be left out for a frame of the client or of the relay.
 function Change:add(frame, rules)
   local state = self.state
@@ -76,7 +76,7 @@ function Change:add(frame, rules)
   self.tail = math.max(common.now_us, self.tail + 1)
   local open_before, last_before = turns.open(state), state:number('turn') or 0
   local has_answered = turns.fold(state, frame, self.tail, rules)
-  frame.offset, frame.bytes, frame.turn = self.tail, #frame.data, digits(turns.for_entry(state))
+  frame.offset, frame.bytes, frame.turn = self.tail, frame.bytes or #frame.data, digits(turns.for_entry(state))
   self.added[#self.added + 1] = frame
   if not self.is_import then emit_for_frame(self, frame, open_before or turns.open(state), has_answered) end
   if state:number('turn') == frame.offset then
@@ -229,7 +229,7 @@ local function live_message(self)
   local state, added, bytes = self.state, self.added, 0
   local due = turns.open(state) and turns.due_at(state)
   for _, entry in ipairs(added) do bytes = bytes + entry.bytes + LIMIT.ENTRY_BYTES end
-  if #added > 0 and bytes <= INLINE_BYTES and not state.changed.closed then
+  if #added > 0 and bytes <= INLINE_BYTES and not (state.changed.closed or self.context.staged_sizes) then
     local lines = {added[1].prev .. ' ' .. (due and digits(due - now_ms) or '-')}
     for i, entry in ipairs(added) do
       lines[i + 1] = digits(entry.offset) .. ' ' .. entry.turn .. ' ' .. entry.mark .. ' ' .. entry.data

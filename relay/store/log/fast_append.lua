@@ -6,7 +6,7 @@
 -- The frames are ARGV[5] and those after it.
 return function(log, state_key, request, context, marks)
   local writer = request.writer
-  if request.type ~= 'append' or (writer and writer.hole) or context.is_redis_full
+  if request.type ~= 'append' or (writer and writer.hole) or context.is_redis_full or context.staged_sizes
     or not string.find(marks, '^' .. MARK.CONTENT .. '+$')
   then return end
   local call, may, format, tonumber, frames = redis.call, redis.acl_check_cmd, string.format, tonumber, ARGV
@@ -16,13 +16,13 @@ return function(log, state_key, request, context, marks)
 
   local writer_field = 'w:' .. (id or '')
   local stored, phase, turn, prompt, prev, length, retention, policy, holder, number, cancel, replies, measured, uncut,
-    spoke, pool, worker, sub_agents = unpack(call('HMGET', state_key, 'format', 'phase', 'turn', 'prompt', 'tail', 'length',
+    spoke, pool, worker, sub_agents, pause = unpack(call('HMGET', state_key, 'format', 'phase', 'turn', 'prompt', 'tail', 'length',
       'retention', 'policy', 'holder', writer_field, 'cancel', 'replies', 'measured', 'uncut', 'spoke', 'agent', 'worker',
-      'sub_agents_version'))
+      'sub_agents_version', 'pause'))
   local running, retention_ms = tonumber(turn), tonumber(retention)
   length = tonumber(length)
   if not (stored == 'FORMAT' and phase == 'running' and running == (request.turn or running)
-    and (holder or nil) == id and not (cancel or replies) and spoke and (sub_agents or nil) == request.sub_agents_seen
+    and (holder or nil) == id and not (cancel or replies or pause) and spoke and (sub_agents or nil) == request.sub_agents_seen
     and (not request.worker or (request.worker.digest == worker and request.worker.pool == pool))
     and (not writer or (writer.lease > 0 and tonumber(number) == writer.number - 1))
     and retention_ms == context.retention_ms and tonumber(policy) == context.policy

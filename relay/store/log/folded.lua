@@ -63,7 +63,10 @@ function folded.save()
   local start = start_of(log, state)
   for number, turn in ipairs(request.turns) do
     local id = entries.id_of(turn.through)
-    if turn.id >= start and (turn.through == state:number('tail') or entries.first(log, id, id)) then
+    -- The state lists each large entry, so none has to be copied to see that it is there.
+    if turn.id >= start and (turn.through == state:number('tail')
+      or (require('log.sizes').of(state, turn.through) or 0) > LIMIT.LARGE_BYTES or entries.first(log, id, id))
+    then
       commands[#commands + 1] = {'HSET', state.key, field_of(turn.id), ARGV[number + 1]}
     end
   end

@@ -36,7 +36,7 @@ local function add_entries(log, state, request, frames, commands)
   local prev = request.after or 0
   if prev ~= (state:number('loaded') or prev) then return 'load_lost' end
   for i, frame in ipairs(frames) do
-    frame.offset, frame.bytes = request.offsets[i], #frame.data
+    frame.offset = request.offsets[i]
     commands[#commands + 1] = {
       'XADD', log, entries.id_of(frame.offset),
       'frame', frame.data, 'prev', digits(prev), 'turn', digits(request.turns[i]), 'mark', frame.mark,

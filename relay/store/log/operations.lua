@@ -13,8 +13,8 @@ local function discard(change, code)
   return code
 end
 
--- The prompts that wait for the open turn. `queue` lists them in msgpack, each as {id, text, note, queue_ms, at}, and
--- `q:ID` has a prompt's frame, and `qc:ID` its claims. One that interrupts also has its `cancel` frame. Those come
+-- The prompts that wait for the open turn. `queue` lists them in msgpack, each as {id, text, note, queue_ms, at,
+-- bytes}. `q:ID` has a prompt's frame, and `qc:ID` its claims. One that interrupts also has its `cancel` frame. Those come
 -- first, in the order sent.
 local function read_queue(state)
   return state:get('queue') and cmsgpack.unpack(state:get('queue')) or {}
@@ -28,7 +28,7 @@ local function remove_queued(state, id)
   local queue = read_queue(state)
   for place, prompt in ipairs(queue) do
     if prompt.id == id then
-      state:set('q:' .. id, nil)
+      state:unset('q:' .. id)
       state:set('qc:' .. id, nil)
       table.remove(queue, place)
       write_queue(state, queue)
@@ -77,7 +77,7 @@ function operations.append(change, request, frames, result)
     change:end_if_cancelled()
   end
   if request.worker and request.turn and not holder and state:get('holder') then add_prompt(change, result) end
-  result.replies, result.received = writers.replies(change.log, state, writer)
+  result.replies, result.received, result.large_reply = writers.replies(change.log, state, writer)
 end
 
 function operations.prompt(change, request, frames, result)
@@ -132,7 +132,7 @@ function operations.enqueue(change, request, frames, result)
   while cancel and place > 1 and not queue[place - 1].cancel do place = place - 1 end
   table.insert(queue, place, {
     id = id, text = prompt.note.title or '', note = prompt.note, queue_ms = request.queue_ms,
-    at = common.now_ms, cancel = cancel and cancel.data,
+    at = common.now_ms, bytes = prompt.bytes, cancel = cancel and cancel.data,
   })
   write_queue(state, queue)
   state:set('q:' .. id, prompt.data)
@@ -146,14 +146,16 @@ function operations.unqueue(change, request)
   return not remove_queued(change.state, request.prompt) and 'not_queued' or nil
 end
 
-function operations.start_queued(change, request)
+function operations.start_queued(change, request, frames)
   local state = change.state
   if turns.open(state) then return 'turn_running' end
   local first, second = unpack(read_queue(state))
   if not first or first.id ~= request.prompt then return 'not_queued' end
   local is_restored = change:is_restored(first.at or 0)
   if not is_restored and change:may_be_restored(first.at or 0) then return 'in_doubt' end
-  local prompt = {data = state:get('q:' .. first.id), mark = MARK.PROMPT, key = '"' .. first.id .. '"', note = first.note}
+  if not frames[1] and (first.bytes or 0) > LIMIT.STAGED_BYTES then return 'needs_frame', common.digits(first.bytes) end
+  local prompt = frames[1] or {data = state:get('q:' .. first.id), mark = MARK.PROMPT}
+  prompt.key, prompt.note = '"' .. first.id .. '"', first.note
   state:set('claims', state:get('qc:' .. first.id))
   remove_queued(state, first.id)
   change:add(prompt, {queue_ms = first.queue_ms})

@@ -56,7 +56,10 @@ class Unqueue(Operation, tag="unqueue"):
 
 
 class StartQueued(Operation, tag="start_queued"):
-    """Start the turn of the first queued prompt, which must be this one."""
+    """Start the turn of the first queued prompt, which must be this one.
+
+    A large prompt is refused with `needs_frame`, unless its frame comes with the operation.
+    """
 
     prompt: str
 
@@ -151,6 +154,12 @@ class Settle(Operation, tag="settle"):
     """End an overdue turn, and rebuild a state that Redis has evicted."""
 
 
+class Pause(Operation, tag="pause"):
+    """Ask the session's other writers to wait for a staged write, for at most that long."""
+
+    ms: int
+
+
 class Context(msgspec.Struct, omit_defaults=True, kw_only=True, gc=False):
     """What any operation may need to know of its caller and of the install."""
 
@@ -177,6 +186,11 @@ class Context(msgspec.Struct, omit_defaults=True, kw_only=True, gc=False):
     digest: str | None = None
     """The hash of the HTTP request that came with an Idempotency-Key."""
     actions: Sequence[Action] = ()
+    staging_id: str | None = None
+    """In a plan, this followed by a frame's number stands in for that frame. It also owns a `Pause`."""
+    staged_sizes: list[int] | None = None
+    """Asks for a plan. These are the sizes of the first frames, whose texts are left out."""
+    ignores_pause: bool = False
 
 
 class Result(msgspec.Struct, gc=False):
@@ -190,6 +204,8 @@ class Result(msgspec.Struct, gc=False):
     """Those two are only for a worker that has just claimed the turn."""
     cancelled: bool = False
     replies: list[str] = []
+    large_reply: tuple[int, int] | None = None
+    """The offset and the size of an answer that follows `replies`, and that the script has not read."""
     received: int = 0
     after: int = 0
     replayed: bool = False

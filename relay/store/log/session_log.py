@@ -205,7 +205,15 @@ class SessionLog:
 
     async def start_queued(self, session: str, prompt: str) -> Ack:
         """Start the turn of the first queued prompt, which must be this one."""
-        return await self._write(session, operations.StartQueued(prompt))
+        operation, keys = operations.StartQueued(prompt), self._keys.session(session)
+        result = await self._writer.run(session, operation)
+        if result.refused != "needs_frame":
+            return self._ack(session, (), result)
+        command = ("HGET", keys.state, f"q:{prompt}")
+        [data] = await self._connections.call("read", keys.slot, command, size=int(result.detail))
+        if data is None:
+            raise refusal("not_queued", session)
+        return await self._write(session, operation, [MarkedFrame(data, turns.PROMPT)])
 
     async def cancel(self, session: str, frame: MarkedFrame, turn: int | None, actions: Actions = ()) -> Ack:
         """Cancel that turn, or whichever is open."""

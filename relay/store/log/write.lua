@@ -4,6 +4,9 @@
 -- ARGV: the operation and its context (see operations.py), one mark for each frame, the frames' details, and then
 -- the frames. If those are many, they come as the lines of one argument.
 -- Returns the result and, if the change goes to the lifecycle stream, its outbox field and its record.
+--
+-- For a large write, the script only makes a plan: it gets the frames' sizes, writes nothing, and returns its
+-- commands before the rest. staging.py explains that.
 
 local log, state_key, idempotency_key = KEYS[1], KEYS[2], KEYS[3]
 local request, context, marks = cmsgpack.unpack(ARGV[1]), cmsgpack.unpack(ARGV[2]), ARGV[3]
@@ -19,11 +22,20 @@ local IDEMPOTENCY_MS = 3600000
 local IS_USE = {append = true, prompt = true, cancel = true, reply = true, create = true, import_turns = true}
 local CREATES = {append = true, create = true, import_turns = true}
 
+local has_paused = false -- Whether the state has this caller's own pause.
+
+-- Run the commands, or plan them, and return the script's reply.
+local function reply(commands, packed, field, record)
+  if context.staged_sizes then return common.denial(commands) or {commands, packed, field, record} end
+  return common.run_all(commands) or {packed, field, record}
+end
+
 -- A result that changes nothing can still rest on a write that Redis's replicas lack, such as "it is deleted".
 -- From Redis 7.2 on, a WAIT covers that write only if this connection has written after it.
 local function reply_unchanged(result)
   local format = context.is_replicated and redis.call('HGET', state_key, 'format')
-  return format and common.run_all({{'HSET', state_key, 'format', format}}) or {cmsgpack.pack(result)}
+  local command = has_paused and {'HDEL', state_key, 'pause'} or format and {'HSET', state_key, 'format', format}
+  return reply({command or nil}, cmsgpack.pack(result))
 end
 
 local function refuse(code, detail)
@@ -57,7 +69,7 @@ local function delete(state)
   commands[#commands + 1] = {'SPUBLISH', context.channel, ''}
   commands[#commands + 1] = {'SPUBLISH', context.channel .. ':writer', ''}
   local result = {offset = 0, pool = state:get('agent'), notify = state:get('worker') and state:get('name')}
-  return common.run_all(commands) or {cmsgpack.pack(result), field, record}
+  return reply(commands, cmsgpack.pack(result), field, record)
 end
 
 local function leave(state)
@@ -65,7 +77,20 @@ local function leave(state)
   local commands = {}
   require('log.writers').forget(state, request.writer)
   state:add_writes(commands)
-  return common.run_all(commands) or {cmsgpack.pack({offset = 0})}
+  return reply(commands, cmsgpack.pack({offset = 0}))
+end
+
+local function pause(state)
+  local value = digits(now_ms + request.ms) .. ' ' .. context.staging_id
+  return reply({state:get('format') and {'HSET', state_key, 'pause', value}}, cmsgpack.pack({offset = 0}))
+end
+
+-- Whether another writer has asked for a pause that still lasts. Any other pause goes with the next change.
+local function is_paused(state)
+  local until_ms, owner = string.match(state:get('pause'), '(%d+) (.*)')
+  has_paused = owner == context.staging_id
+  state:unset('pause')
+  return not (has_paused or context.ignores_pause) and now_ms < tonumber(until_ms)
 end
 
 local function replay(stored)
@@ -77,10 +102,16 @@ end
 
 local function read_frames()
   local frames, details = {}, ARGV[4] ~= '' and cmsgpack.unpack(ARGV[4]) or {}
-  local next_line = #ARGV - 4 < #marks and string.gmatch(ARGV[5], '[^\n]+')
+  local staged, no_details = context.staged_sizes or {}, {}
+  local next_line = #staged + #ARGV - 4 < #marks and string.gmatch(ARGV[5], '[^\n]+')
   for i = 1, #marks do
-    frames[i] = details[i] or {}
-    frames[i].data, frames[i].mark = next_line and next_line() or ARGV[i + 4], string.sub(marks, i, i)
+    local given = details[i] or no_details
+    local data = staged[i] and context.staging_id .. digits(i) or next_line and next_line() or ARGV[i - #staged + 4]
+    -- The members that come later are named too, since a table that grows is copied.
+    frames[i] = {
+      data = data, bytes = staged[i] or #data, mark = string.sub(marks, i, i), key = given.key, id = given.id,
+      note = given.note, by = nil, prev = nil, offset = nil, turn = nil,
+    }
   end
   return frames
 end
@@ -89,7 +120,7 @@ local function load(state)
   local field = outbox_field()
   local refusal, commands, result, record = require('log.loading')(log, state, request, context, read_frames(), field)
   if refusal then return refuse(refusal) end
-  return common.run_all(commands) or {cmsgpack.pack(result), record and field, record}
+  return reply(commands, cmsgpack.pack(result), record and field, record)
 end
 
 local function commit(change, result)
@@ -111,22 +142,25 @@ local function commit(change, result)
     commands[#commands + 1] = {'SET', idempotency_key, context.digest .. packed, 'PX', IDEMPOTENCY_MS}
   end
   if #commands == 0 then return reply_unchanged(result) end
-  return common.run_all(commands) or {packed, field, record}
+  return reply(commands, packed, field, record)
 end
 
 local state = require('log.state').open(state_key, {
   'format', 'deleted', 'closed', 'tail', 'phase', 'turn', 'prompt', 'deadline', 'waiting_since', 'suspension', 'holder',
   'cancel', 'replies', 'retention', 'policy', 'measured', 'uncut', 'pending', 'calls', 'queue', 'agent', 'spoke',
-  'length', 'sub_agents_version', 'loader',
+  'length', 'sub_agents_version', 'loader', 'pause',
 })
 local format = state:number('format') or FORMAT
 if format ~= FORMAT then
-  return {cmsgpack.pack({refused = format > FORMAT and 'newer_format' or 'older_format', detail = digits(format)})}
+  return reply({}, cmsgpack.pack({refused = format > FORMAT and 'newer_format' or 'older_format', detail = digits(format)}))
 end
 -- A worker gets the same refusal for another pool's session as for one that does not exist.
 if request.worker and state:get('agent') ~= request.worker.pool then return refuse('not_held') end
+-- This refusal writes nothing, since any write would undo the other writer's plan.
+if state:get('pause') and is_paused(state) then return reply({}, cmsgpack.pack({refused = 'paused'})) end
 if request.type == 'load' then return load(state) end
 if state:get('deleted') then return refuse('deleted') end
+if request.type == 'pause' then return pause(state) end
 if request.type == 'leave' then return leave(state) end
 if request.type == 'delete' then return delete(state) end
 if state:get('loader') then return refuse(CREATES[request.type] and 'exists' or 'not_found') end

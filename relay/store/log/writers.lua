@@ -175,14 +175,17 @@ function writers.update_lease(state, batch, has_started, context)
 end
 
 -- For the holder: the answers to its requests, and the last one's offset. An answer is repeated until the holder
--- acknowledges it in `received`.
+-- acknowledges it in `received`. A large answer comes last, and only as its offset and size, for the caller to read.
 function writers.replies(log, state, writer)
   if not (writer and state:get('holder') == writer.id and state:get('replies')) then return end
-  local replies, last, unread, bytes = nil, nil, {}, 0
+  local replies, last, large, unread, bytes = nil, nil, nil, {}, 0
   for offset in string.gmatch(state:get('replies'), '%d+') do
     if tonumber(offset) > writer.received then
       unread[#unread + 1] = offset .. '\n'
-      if bytes < REPLY_BYTES then
+      local size = bytes < REPLY_BYTES and (require('log.sizes').of(state, tonumber(offset)) or 0)
+      if size and size > REPLY_BYTES then
+        last, large, bytes = tonumber(offset), {tonumber(offset), size}, bytes + size
+      elseif size then
         local frame = entries.frame_at(log, offset)
         replies, last, bytes = replies or {}, tonumber(offset), bytes + #(frame or '')
         replies[#replies + 1] = frame
@@ -190,7 +193,7 @@ function writers.replies(log, state, writer)
     end
   end
   state:set('replies', #unread > 0 and table.concat(unread) or nil)
-  return replies, last
+  return replies, last, large
 end
 
 return writers

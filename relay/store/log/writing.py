@@ -1,5 +1,7 @@
 """Running an operation on a session: one call of write.lua, and what must come before and after it."""
 
+import asyncio
+import functools
 import hashlib
 import time
 from collections.abc import Sequence
@@ -8,6 +10,7 @@ import msgspec
 
 from relay.protocol import turns
 from relay.protocol.errors import RelayError
+from relay.protocol.offsets import to_entry_id
 from relay.protocol.turns import MarkedFrame
 from relay.protocol.writes.appends import WIND_DOWN_BYTES
 from relay.settings import Settings, milliseconds
@@ -30,17 +33,20 @@ from relay.store.log.operations import (
     encode,
     encode_frames,
 )
+from relay.store.log.staging import Stager
 from relay.store.notices import Notices
 from relay.store.redis import scripts
 from relay.store.redis.connections import Connections
 from relay.store.redis.keys import Keys
-from relay.store.sizes import MOST_ARGUMENTS
+from relay.store.redis.link import Command
+from relay.store.sizes import MOST_ARGUMENTS, STAGED_BYTES, STAGED_FRAMES
 
 _WRITE = scripts.load("log.write")
 # A full Redis refuses the script above before it runs. This one is for what must work even then.
 _WRITE_WHEN_FULL = scripts.load("log.write", "allow-oom")
 
 _CANCEL_BYTES = 4096  # A turn has one ending and a request one answer, but a cancel can be repeated.
+_PAUSE_POLL_SECONDS = 0.02
 FOREVER_MS = 10**12
 
 
@@ -75,6 +81,7 @@ class LogWriter:
         self._outbox, self._migration = outbox, migration
         self._lease_ms, self._timeout_ms = milliseconds(settings.lease), milliseconds(settings.turn_timeout)
         self._cancel_ms = milliseconds(settings.cancel_timeout)
+        self._stager = Stager(connections, settings)
 
     async def run(
         self,
@@ -90,6 +97,7 @@ class LogWriter:
             isinstance(operation, Load) and operation.step == "begin"
         )
         is_redis_full = is_in_doubt = False
+        paused_seconds = 0.0
         guard, was_late = self._outbox.guard_of(session), False
         try:
             while True:
@@ -103,6 +111,7 @@ class LogWriter:
                     is_redis_full,
                     actions,
                 )
+                context.ignores_pause = paused_seconds >= self._stager.seconds
                 if was_late:  # The clocks of a Cluster's shards may differ by more than a guard lasts.
                     context.guarded_until_ms = None
                 try:
@@ -122,6 +131,9 @@ class LogWriter:
                         may_create = True
                     case "unguarded":
                         guard.expires_at, was_late = 0, True
+                    case "paused":
+                        await asyncio.sleep(_PAUSE_POLL_SECONDS)
+                        paused_seconds += _PAUSE_POLL_SECONDS
                     case _:
                         break
         finally:
@@ -131,6 +143,8 @@ class LogWriter:
             await self._notices.send(result.pool, result.notify, "deleted" if is_deleted else "turn", session)
         if not result.replayed and _changes_list_at_once(operation, result):
             await self.publish_events()  # The caller may list the sessions next.
+        if result.large_reply:
+            result.replies += await self._read_reply(session, *result.large_reply)
         if result.refused == "not_found" and self._install.archives:
             await self._install.require_whole(session)
         return result
@@ -175,25 +189,16 @@ class LogWriter:
         if idempotency:
             names.append(self._keys.of(session, "once:" + hashlib.sha256(idempotency.key).hexdigest()[:32]))
             context.digest = idempotency.digest
-        marks, details, texts = encode_frames(frames)
-        size = sum(map(len, texts))
-        texts = texts if len(texts) <= MOST_ARGUMENTS else [b"\n".join(texts)]
-        script = _WRITE_WHEN_FULL if context.is_redis_full else _WRITE
-        command = (
-            "EVALSHA",
-            script,
-            len(names),
-            *names,
-            encode(operation),
-            encode(context),
-            marks,
-            details,
-            *texts,
-        )
-        # Even a renewal waits for Redis's replicas, since its result can bring an approval to act on.
-        [(packed, *record)] = await self._connections.call(
-            "write", keys.slot, command, durable=True, size=size
-        )
+        size, reply = sum([len(frame.data) for frame in frames]), None
+        # A full Redis queues nothing in a transaction.
+        if (size > STAGED_BYTES or len(frames) > STAGED_FRAMES) and not context.is_redis_full:
+            script_call = functools.partial(_script_call, names)
+            reply = await self._stager.write(keys.slot, names, script_call, operation, context, frames)
+        if reply is None:
+            command = _script_call(names, operation, context, frames)
+            # Even a renewal waits for Redis's replicas, since its result can bring an approval to act on.
+            [reply] = await self._connections.call("write", keys.slot, command, durable=True, size=size)
+        packed, *record = reply
         result = decode_result(packed)
         if result.updated_ms and not result.replayed:
             self._outbox.add_use(
@@ -204,11 +209,31 @@ class LogWriter:
             self._outbox.add_change(guard, *record)
         return result
 
+    async def _read_reply(self, session: str, offset: int, size: int) -> list[str]:
+        """The answer at that offset, or none if it has been trimmed."""
+        keys, at = self._keys.session(session), to_entry_id(offset)
+        [found] = await self._connections.call("read", keys.slot, ("XRANGE", keys.log, at, at), size=size)
+        return [fields[1].decode() for _, fields in found]
+
 
 def _changes_list_at_once(operation: Operation, result: Result) -> bool:
     if result.created:
         return not (isinstance(operation, Create) and operation.lists_later)
     return isinstance(operation, Delete) and not result.refused
+
+
+def _script_call(
+    keys: Sequence[bytes],
+    operation: Operation,
+    context: Context,
+    frames: Sequence[MarkedFrame],
+    left_out: int = 0,
+) -> Command:
+    marks, details, texts = encode_frames(frames)
+    del texts[:left_out]
+    texts = texts if len(texts) <= MOST_ARGUMENTS else [b"\n".join(texts)]
+    script = _WRITE_WHEN_FULL if context.is_redis_full else _WRITE
+    return ("EVALSHA", script, len(keys), *keys, encode(operation), encode(context), marks, details, *texts)
 
 
 def _starts_own_turn(operation: Operation, frames: Sequence[MarkedFrame]) -> bool:

@@ -1,8 +1,9 @@
 """A fixed set of links for each primary, and the retries that are always safe."""
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, Literal
 
 from redis import exceptions as redis
@@ -16,8 +17,8 @@ from relay.store.redis.link import Command, Link
 from relay.store.redis.replication import Replication
 
 # Each lane has its own connection. So a replay does not hold up appends, a WAIT does not hold up readers, and
-# a large frame holds up neither.
-Lane = Literal["read", "write", "live", "bulk"]
+# a large frame holds up neither. A WATCH belongs to its connection, so the exclusive lane has one user at a time.
+Lane = Literal["read", "write", "live", "bulk", "exclusive"]
 
 _RECONNECT_AFTER = 0.1
 _REDIRECTS = 20
@@ -44,6 +45,7 @@ class Connections:
         """How many replicas the last primary to be replaced had. Its successor should get as many."""
         self._topology = topology.KINDS[self.address.kind](self.address, self._timeout, self._changed)
         self._links: dict[tuple[Lane, Node], Link] = {}
+        self._exclusive: dict[Node, asyncio.Lock] = {}
         self._troubled_at: float | None = None
         self._interrupted_at: dict[Node, float] = {}
         self._closed = False
@@ -91,6 +93,22 @@ class Connections:
         except RelayError:
             self.observe(None)
             raise
+
+    @contextlib.asynccontextmanager
+    async def exclusive_link(self, slot: int, size: int) -> AsyncIterator[Link]:
+        """A link to the slot's primary that nobody else uses meanwhile. It follows no redirect.
+
+        Unless the block raises, this then waits until no failover can lose what the link has written.
+        """
+        node = self._topology.node(slot) or await self._topology.find(slot)
+        replication = self._replication(node) if self._waits else None
+        link = self.link("exclusive", node)  # If it fails, all who wait for it learn that at once.
+        async with self._exclusive.setdefault(node, asyncio.Lock()):
+            if replication and replication.is_stale:
+                await replication.refresh()
+            yield link
+            if replication and replication.required:
+                await self._confirm(replication, node, link, size)
 
     async def _redirected(self, slot: int, node: Node, link: Link, error: Exception) -> Node | None:
         """The node to ask once, or None for the slot's own. Any other error is raised."""
@@ -230,9 +248,9 @@ class Connections:
         if link.demoted:  # The node's name, or a proxy, may lead new connections to the new primary.
             for other in [other for (_, place), other in self._links.items() if place == node]:
                 other.fail("it is a replica, not a primary")
-        elif lane in ("read", "write") and (bulk := self._links.get(("bulk", node))):
-            # Otherwise the bulk link would wait long for a large frame.
-            bulk.fail("another connection to it has failed")
+        elif lane in ("read", "write"):  # Otherwise these links would wait long for a large frame.
+            for slow in filter(None, (self._links.get(("bulk", node)), self._links.get(("exclusive", node)))):
+                slow.fail("another connection to it has failed")
         self._troubled_at = time.monotonic()
         self.on_reroute()
         if link.connected_at:  # A link that never connected cannot have lost writes.

@@ -56,6 +56,8 @@ class Link(asyncio.Protocol):
         self.demoted = False
         self.scripts_sent_at: dict[str, float] = {}
         """When each script's source was last sent on this link, by its SHA."""
+        self.is_in_transaction = False
+        """Set between a MULTI and its EXEC that are sent apart, since a probe would join the transaction."""
         self._connection, self._name, self._timeout, self._primary = connection, name, timeout, primary
         self._password, self._is_renewing = password, False
         self._on_push, self._on_trouble = on_push, on_trouble
@@ -216,7 +218,7 @@ class Link(asyncio.Protocol):
         if (quiet - _PROBE_EVERY) * _TICK >= self._timeout:
             return self.fail(f"no answer for {self._timeout:g} s")
         self._timer = self._loop.call_later(_TICK, self._tick)
-        if self._ticks % _PROBE_EVERY == 0 and self.connected_at:
+        if self._ticks % _PROBE_EVERY == 0 and self.connected_at and not self.is_in_transaction:
             if self._on_push:
                 self.post(("PING",))
             else:
