@@ -7,7 +7,7 @@ TOMBSTONE_MS = 7 * 86_400_000
 """How long a deleted session's id is refused."""
 
 STAGED_BYTES, STAGED_FRAMES = 2 * 1024 * 1024, 2000
-"""A write with more than either keeps its frames out of Lua. log/staging.py explains how."""
+"""A write with more than either is staged (see log/staging.py). No script takes on more frames at a time."""
 
 PAGE_BYTES = 256 * 1024
 """A page has this much of small frames at most, and as much of large ones."""

@@ -89,7 +89,7 @@ def test_the_page_names_every_command_that_the_store_sends(redis):
 async def test_the_probe_asks_for_just_the_rights_on_the_page(stack, role):
     redis, optional = (
         stack.redis(),
-        {"+info", "+wait", "+unlink", "+evalsha", "+script|load", "+exists", "+ping"},
+        {"+info", "+wait", "+watch", "+unlink", "+evalsha", "+script|load", "+exists", "+ping"},
     )
     settings = Settings(redis=redis.url.replace("://", f"://{role}:PASSWORD@"))
     for right in (None, *(rule for rule in USERS[role] if rule.startswith("+") and rule not in optional)):

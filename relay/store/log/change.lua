@@ -13,9 +13,9 @@ local DOCUMENT_FIELDS = {'title', 'agent_title', 'prompt_title', 'metadata', 'co
 local Change = {}
 Change.__index = Change
 
--- `context` is the `Context` of operations.py.
-function Change.begin(log, state, context)
-  local change = {log = log, state = state, context = context, added = {}, events = {}}
+-- `context` is the `Context` of operations.py. `part` is given for a long plan, as parts.lua describes.
+function Change.begin(log, state, context, part)
+  local change = {log = log, state = state, context = context, part = part, added = {}, events = {}, forks = {}, count = 0}
   change.tail, change.due_before = state:number('tail') or 0, turns.open(state) and turns.due_at(state) or math.huge
   return setmetatable(change, Change)
 end
@@ -41,15 +41,14 @@ local function add_usage(state, usage)
 end
 
 -- Take a title or a branch from a frame's note. `previous` is the last turn before the frame.
-local function apply_note(state, frame, previous)
-  local note = frame.note
+local function apply_note(self, frame, previous)
+  local state, note = self.state, frame.note
   if note.is_info and note.title and note.title ~= (state:get('agent_title') or '') then
     state:set('agent_title', note.title ~= '' and note.title or nil)
   elseif frame.mark == MARK.PROMPT then
     if not state:get('prompt_title') then state:set('prompt_title', note.title) end
     if turns.open(state) == frame.offset and note.parent and note.parent < previous then
-      local fork = digits(frame.offset) .. ' ' .. digits(note.parent) .. ' ' .. digits(previous) .. '\n'
-      state:set('forks', (state:get('forks') or '') .. fork)
+      self.forks[#self.forks + 1] = string.format('%d %d %d\n', frame.offset, note.parent, previous)
       state:set('began', nil)
     end
   end
@@ -76,15 +75,29 @@ function Change:add(frame, rules)
   self.tail = math.max(common.now_us, self.tail + 1)
   local open_before, last_before = turns.open(state), state:number('turn') or 0
   local has_answered = turns.fold(state, frame, self.tail, rules)
-  frame.offset, frame.bytes, frame.turn = self.tail, frame.bytes or #frame.data, digits(turns.for_entry(state))
-  self.added[#self.added + 1] = frame
+  frame.offset, frame.bytes, frame.turn = self.tail, frame.bytes or #frame.data, turns.for_entry(state)
+  self.added[#self.added + 1], self.count = frame, self.count + 1
   if not self.is_import then emit_for_frame(self, frame, open_before or turns.open(state), has_answered) end
   if state:number('turn') == frame.offset then
-    state:set('began', digits(frame.offset) .. ' ' .. frame.prev .. ' ' .. digits(last_before))
+    state:set('began', string.format('%d %s %d', frame.offset, frame.prev, last_before))
   end
-  if frame.note then apply_note(state, frame, last_before) end
+  if frame.note then apply_note(self, frame, last_before) end
   if frame.prev == '0' then state:set('first', self.tail) end
   return has_answered
+end
+
+-- Iterates over the numbers and the frames to add, from the number `from`. A long plan takes only one part of them in
+-- each call. If more parts follow, the change then `is_unfinished`, and its operation must return at once.
+function Change:each(frames, from)
+  local last = #frames
+  if self.part and from <= last then
+    require('log.parts').resume(self)
+    from, last = math.max(from, self.part.first), math.min(last, self.part.last)
+    self.is_unfinished = last < #frames
+  end
+  return function(_, i)
+    if i < last then return i + 1, frames[i + 1] end
+  end, nil, from - 1
 end
 
 -- End the open turn in place of its writer, and fence the lease's holder. With a `message`, the ending is an error.
@@ -182,31 +195,38 @@ local function knows_policy(self)
   return (self.context.policy or -1) >= (self.state:number('policy') or 0)
 end
 
-local function store_entries(self, commands, is_use)
+-- Add an XADD for each new entry, and note the entries' sizes and forks in the state.
+function Change:add_entries(commands)
   local state, log, added = self.state, self.log, self.added
+  if #added == 0 then return end
   for _, entry in ipairs(added) do
     local xadd = {
       'XADD', log, entries.id_of(entry.offset),
-      'frame', entry.data, 'prev', entry.prev, 'turn', entry.turn, 'mark', entry.mark,
+      'frame', entry.data, 'prev', entry.prev, 'turn', entry.turn, 'mark', entry.mark, entry.key and 'key', entry.key,
     }
-    if entry.key then xadd[12], xadd[13] = 'key', entry.key end
     if entry.by then xadd[#xadd + 1], xadd[#xadd + 2] = 'by', entry.by end
     commands[#commands + 1] = xadd
   end
-  local length = redis.call('XLEN', log) + #added
-  local untrimmed = math.max(length, (state:number('length') or 0) + #added) -- Another program may have trimmed.
+  sizes.note(state, self.follows, added)
+  if #self.forks > 0 then state:set('forks', (state:get('forks') or '') .. table.concat(self.forks)) end
+end
+
+local function store_entries(self, commands, is_use)
+  local state, log, count = self.state, self.log, self.count
+  self:add_entries(commands)
+  local length = redis.call('XLEN', log) + count
+  local untrimmed = math.max(length, (state:number('length') or 0) + count) -- Another program may have trimmed.
   -- With an archive, finished turns are moved from half the limit on, and have until twice the limit for that.
   local archives, most = self.context.archives, knows_policy(self) and self.context.max_frames or math.huge
   self.is_crowded = archives and 2 * length > math.min(most, LIMIT.FRAMES)
     and (not turns.open(state) or (state:number('ending') or 0) > (state:number('archived') or 0))
   most = archives and 2 * most or most
   if is_use and length > most then
-    length = math.max(most, length - #added - TRIMS_AT_ONCE)
+    length = math.max(most, length - count - TRIMS_AT_ONCE)
     if archives then state:set('trimmed', 1) end
     commands[#commands + 1] = {'XTRIM', log, 'MAXLEN', length}
   end
   if length < untrimmed then state:set('trims', (state:number('trims') or 0) + untrimmed - length) end
-  sizes.note(state, self.follows, added)
   state:set('length', length)
   state:set('tail', self.tail)
   state:set('updated', now_ms)
@@ -250,15 +270,19 @@ end
 -- The record for the lifecycle stream, in msgpack: a `Change` of events.py. Nil if there is nothing to report.
 function Change:lifecycle_record(result)
   local state = self.state
-  local is_updated = #self.events == 0 and (state.changed.format or (state.lists.pending or {}).changed)
+  local earlier = self.part and self.part.event_count or 0
+  local is_updated = #self.events + earlier == 0
+    and (state.changed.format or state.changed.pending or (state.lists.pending or {}).changed)
   for _, name in ipairs(DOCUMENT_FIELDS) do is_updated = is_updated or state.changed[name] end
   if is_updated then self:emit({type = 'session_updated'}) end
   for _, action in ipairs(not result.refused and self.context.actions or {}) do self:emit(action) end
   local at = wake_at(self)
-  return (at or #self.events > 0) and cmsgpack.pack({
+  if not at and #self.events + earlier == 0 then return nil end
+  local record = {
     time_ms = now_ms, events = self.events, wake_at_ms = at, pool = state:get('agent'),
     turn = turns.open(state), queued = result.queued,
-  }) or nil
+  }
+  return earlier > 0 and require('log.parts').pack_record(self.part, record) or cmsgpack.pack(record)
 end
 
 -- The commands that store the change and publish it. If it `is_use` of the session, the policy takes effect.

@@ -208,7 +208,8 @@ function operations.import_turns(change, request, frames)
   local kept = (context.max_frames or math.huge) * (context.archives and 2 or 1) - redis.call('XLEN', change.log)
   if #frames > kept then return discard(change, 'too_many_frames') end
   change.is_import = true
-  for _, frame in ipairs(frames) do change:add(frame, {announces = true}) end
+  for _, frame in change:each(frames, 1) do change:add(frame, {announces = true}) end
+  if change.is_unfinished then return 'unfinished' end
   if turns.open(state) or state:list('pending').count > 0 then return discard(change, 'unfinished_import') end
   operations.create(change, request)
   state:set('imported', request.digest)

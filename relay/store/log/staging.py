@@ -5,6 +5,7 @@ write is an optimistic transaction:
 
 1. The writer sends WATCH for the session's keys, and runs write.lua with only the sizes of the frames. The
    script decides as it always does, but returns its commands instead of running them. That is the plan.
+   For many frames it takes several calls, as parts.lua describes.
 2. The writer puts the frames into those commands, and sends them after a MULTI, a piece at a time. Redis
    serves others between the pieces, and stores nothing yet. If the connection is lost, it drops them.
 3. EXEC runs them all, unless the session has changed since step 1.
@@ -23,7 +24,7 @@ from redis.exceptions import NoScriptError
 
 from relay.protocol.turns import MarkedFrame
 from relay.settings import Settings, milliseconds, transit_seconds
-from relay.store.log.operations import Context, Enqueue, Operation, Pause
+from relay.store.log.operations import Context, Enqueue, Operation, Pause, decode_result
 from relay.store.redis import scripts
 from relay.store.redis.connections import Connections
 from relay.store.redis.failures import RedisRefused
@@ -88,12 +89,14 @@ class Stager:
             raise _CannotStageError
         try:
             async with asyncio.timeout(self.seconds):
-                plan, *reply = await _make_plan(link, planning)
+                plan, reply = await _make_plan(link, planning)
                 # On Redis 7, a channel in a transaction counts as a key that a moving slot lacks. A plan's
                 # messages are empty, and only have subscribers look, so they do no harm after a conflict.
                 messages = [tuple(command) for command in plan if command[0] == b"SPUBLISH"]
                 writes = [command for command in plan if command[0] != b"SPUBLISH"]
                 link.is_in_transaction = True
+                # If MULTI were refused, commands sent together with it would run one by one.
+                _require_no_error(await link.send([("MULTI",)]))
                 for piece in _pieces(writes, stand_ins):
                     _require_no_error(await link.send(piece))
         except BaseException as error:
@@ -107,20 +110,28 @@ class Stager:
         for each in outcome or ():
             if isinstance(each, Exception):
                 raise RedisRefused(each)
-        return reply if outcome is not None or not writes else None
+        # Another writer's pause stands for a while, whatever that writer changes.
+        return reply if outcome is not None or decode_result(reply[0]).refused == "paused" else None
 
 
-async def _make_plan(link: Link, planning: list[Command]) -> list[Any]:
+async def _make_plan(link: Link, planning: list[Command]) -> tuple[list[list[Any]], list[Any]]:
+    """The planned commands and the script's reply. The last of `planning` is the script's call."""
+    script_call, earlier = planning[-1], []
     replies = await link.send(planning)
     if isinstance(replies[-1], NoScriptError):
-        replies = await link.send([("SCRIPT", "LOAD", scripts.SOURCES[planning[-1][1]]), *planning])
-    _require_no_error(replies)
-    return list(replies[-1])
+        replies = await link.send([("SCRIPT", "LOAD", scripts.SOURCES[script_call[1]]), *planning])
+    while True:
+        _require_no_error(replies)
+        commands, result, *rest = replies[-1]
+        if result:  # A refusal in a later part undoes the earlier ones.
+            return commands if decode_result(result).refused else earlier + commands, [result, *rest]
+        earlier += commands
+        replies = await link.send([(*script_call, *rest)])
 
 
 def _pieces(writes: list[list[Any]], stand_ins: dict[bytes, bytes]) -> Iterator[list[Command]]:
-    """MULTI and the planned commands, each with its frame in place of the stand-in."""
-    piece: list[Command] = [("MULTI",)]
+    """The planned commands, each with its frame in place of the stand-in."""
+    piece: list[Command] = []
     size = 0
     for words in writes:
         if size >= _PIECE_BYTES or len(piece) >= _PIECE_COMMANDS:
@@ -128,7 +139,8 @@ def _pieces(writes: list[list[Any]], stand_ins: dict[bytes, bytes]) -> Iterator[
             piece, size = [], 0
         piece.append(command := tuple(map(stand_ins.get, words, words)))
         size += sum(len(word) for word in command if isinstance(word, bytes))
-    yield piece
+    if piece:
+        yield piece
 
 
 def _require_no_error(replies: list[Any]) -> None:

@@ -12,26 +12,55 @@ State.__index, List.__index = State, List
 function State.open(key, names)
   local values, found = {}, redis.call('HMGET', key, unpack(names))
   for i = 1, #names do values[names[i]] = found[i] end
-  return setmetatable({key = key, values = values, changed = {}, lists = {}}, State)
+  return setmetatable({key = key, values = values, numbers = {}, changed = {}, lists = {}, records = {}}, State)
 end
 
 function State:get(name)
-  if self.values[name] == nil then self.values[name] = redis.call('HGET', self.key, name) end
-  return self.values[name] or nil
+  local value = self.values[name]
+  if value == nil then
+    value = redis.call('HGET', self.key, name)
+    self.values[name] = value
+  end
+  return value or nil
 end
 
 function State:number(name)
-  return tonumber(self:get(name))
+  local number = self.numbers[name]
+  if number == nil then
+    number = tonumber(self:get(name)) or false
+    self.numbers[name] = number
+  end
+  return number or nil
 end
 
 function State:set(name, value)
   if value == nil and self:get(name) == nil then return end
-  self.values[name], self.changed[name] = type(value) == 'number' and digits(value) or value or false, true
+  if value and type(value) == 'number' then value = digits(value) end
+  self.values[name], self.numbers[name], self.changed[name] = value or false, nil, true
 end
 
 -- Remove a field without reading it, which would copy it.
 function State:unset(name)
-  self.values[name], self.changed[name] = false, true
+  self.values[name], self.numbers[name], self.changed[name] = false, false, true
+end
+
+-- The same for many fields. Those that are known to be missing cost nothing.
+function State:unset_all(names)
+  local values = self.values
+  for i = 1, #names do
+    if values[names[i]] ~= false then self:unset(names[i]) end
+  end
+end
+
+-- A field that holds a table in msgpack. It is packed only once, however often it changes.
+function State:record(name)
+  local record = self.records[name]
+  if record == nil then return self:get(name) and cmsgpack.unpack(self:get(name)) end
+  return record or nil
+end
+
+function State:set_record(name, record)
+  self.records[name] = record or false
 end
 
 -- A field whose lines are `VALUE KEY`, oldest first.
@@ -44,11 +73,29 @@ function State:list(name)
   return self.lists[name]
 end
 
--- Add the commands that store the changes.
-function State:add_writes(commands)
+local function encode_tables(self)
   for name, list in pairs(self.lists) do
     if list.changed then self:set(name, list:text()) end
   end
+  for name, record in pairs(self.records) do self:set(name, record and cmsgpack.pack(record) or nil) end
+end
+
+-- The changed fields, with false for a removed one. `State:apply` makes the same changes in another call.
+function State:changes()
+  encode_tables(self)
+  local changes = {}
+  for name in pairs(self.changed) do changes[name] = self.values[name] end
+  return changes
+end
+
+function State:apply(changes)
+  self.numbers, self.lists, self.records = {}, {}, {}
+  for name, value in pairs(changes) do self.values[name], self.changed[name] = value, true end
+end
+
+-- Add the commands that store the changes.
+function State:add_writes(commands)
+  encode_tables(self)
   local set, unset, full_unsets = {'HSET', self.key}, {'HDEL', self.key}, {}
   for name in pairs(self.changed) do
     if self.values[name] then
@@ -75,8 +122,19 @@ function List:remove(key)
   return true
 end
 
+-- A removed key keeps its place, which each iteration has to pass, until there are many such.
+local function compact(list)
+  local keys = {}
+  for key in list:each() do
+    keys[#keys + 1] = key
+    list.places[key] = #keys
+  end
+  list.keys, list.start = keys, 1
+end
+
 function List:put(key, value)
   self:remove(key)
+  if #self.keys > 2 * self.count + 16 then compact(self) end
   self.keys[#self.keys + 1] = key
   self.values[key], self.places[key], self.count, self.changed = value, #self.keys, self.count + 1, true
 end

@@ -12,6 +12,8 @@ local OF_ONE_TURN = {
   'queue_ms', 'retries', 'answer_ms', 'attempt', 'retried', 'carried', 'steps', 'step_bytes', 'step_number',
 }
 
+local NO_NOTE = {}
+
 local turns = {}
 
 function turns.phase(state)
@@ -25,7 +27,8 @@ end
 
 -- The turn as an entry stores it: the id of an open turn, minus that of the last one, or 0 before the first.
 function turns.for_entry(state)
-  return turns.open(state) or (state:get('turn') and -state:number('turn')) or 0
+  local turn = state:get('turn')
+  return turn and (state:get('phase') and turn or '-' .. turn) or '0'
 end
 
 -- The inverse of `for_entry`, for a state that is made anew from the log.
@@ -108,19 +111,23 @@ end
 
 local function finish(state, frame, offset)
   local pending, calls = state:list('pending'), state:list('calls')
-  for id in pending:each() do pending:remove(id) end
+  if pending.count > 0 then
+    for id in pending:each() do pending:remove(id) end
+  end
   if not turns.open(state) then
     frame.mark = MARK.OTHER
     return
   end
-  for id, mark in calls:each() do
-    if mark == MARK.PROMPT then calls:remove(id) end -- A prompt that came during this turn may be the next one's.
+  if calls.count > 0 then
+    for id, mark in calls:each() do
+      if mark == MARK.PROMPT then calls:remove(id) end -- A prompt that came during this turn may be the next one's.
+    end
   end
   move(state, 'end')
   state:set('ending', offset)
   frame.attempts = state:number('attempt')
   for number = 1, state:number('steps') or 0 do state:unset('s:' .. number) end
-  for _, name in ipairs(OF_ONE_TURN) do state:unset(name) end
+  state:unset_all(OF_ONE_TURN)
 end
 
 local function answer(state, offset, rules)
@@ -178,15 +185,15 @@ end
 -- `spoke` is the offset of the turn's first content. `timing` has {turn, subject, first, asked, waited, usage} in
 -- msgpack, with times in microseconds.
 function turns.time(state, frame, turn)
-  local mark, now, note = frame.mark, frame.offset, frame.note or {}
+  local mark, now, note = frame.mark, frame.offset, frame.note or NO_NOTE
   local is_first = mark == MARK.CONTENT and not note.is_echo and not state:get('spoke')
   if not (is_first or now == turn or mark == MARK.ASK or mark == MARK.ANSWER or mark == MARK.END) then return end
-  local timing, event = state:get('timing') and cmsgpack.unpack(state:get('timing')), nil
+  local timing, event = state:record('timing'), nil
   timing = timing or {turn = turn, subject = now == turn and note.subject or nil, waited = 0}
   timing.usage = note.usage or timing.usage -- A suspension's usage stands if no worker gets to end the turn.
   if mark == MARK.END then
     stop_waiting_for_person(timing, now)
-    state:set('timing', nil)
+    state:set_record('timing', nil)
     state:set('spoke', nil)
     return {
       type = 'turn_ended', turn = turn, outcome = frame.key, subject = timing.subject, usage = timing.usage,
@@ -203,15 +210,15 @@ function turns.time(state, frame, turn)
   elseif state:list('pending').count == 0 then
     stop_waiting_for_person(timing, now)
   end
-  state:set('timing', cmsgpack.pack(timing))
+  state:set_record('timing', timing)
   return event
 end
 
 -- This usage stands if no worker gets to end the turn.
 function turns.note_usage(state, usage)
-  local timing = cmsgpack.unpack(state:get('timing') or cmsgpack.pack({turn = turns.open(state), waited = 0}))
+  local timing = state:record('timing') or {turn = turns.open(state), waited = 0}
   timing.usage = usage
-  state:set('timing', cmsgpack.pack(timing))
+  state:set_record('timing', timing)
 end
 
 return turns

@@ -6,7 +6,8 @@
 -- Returns the result and, if the change goes to the lifecycle stream, its outbox field and its record.
 --
 -- For a large write, the script only makes a plan: it gets the frames' sizes, writes nothing, and returns its
--- commands before the rest. staging.py explains that.
+-- commands before the rest. staging.py explains that. A long plan takes several calls (see parts.lua). Each but the last
+-- returns an empty result, and then the last argument of the next call.
 
 local log, state_key, idempotency_key = KEYS[1], KEYS[2], KEYS[3]
 local request, context, marks = cmsgpack.unpack(ARGV[1]), cmsgpack.unpack(ARGV[2]), ARGV[3]
@@ -14,6 +15,8 @@ local request, context, marks = cmsgpack.unpack(ARGV[1]), cmsgpack.unpack(ARGV[2
 local fast = not idempotency_key and require('log.fast_append')(log, state_key, request, context, marks)
 if fast then return {fast} end
 
+local is_long_plan = context.staged_sizes and #marks > LIMIT.STAGED_FRAMES and request.type ~= 'load'
+local part = is_long_plan and require('log.parts').open(ARGV[5]) or nil
 local common, turns = require('redis.common'), require('log.turns')
 local now_ms, digits = common.now_ms, common.digits
 
@@ -100,18 +103,18 @@ local function replay(stored)
   return reply_unchanged(first)
 end
 
+-- A frame outside this call's part gets no text, since only the checks of the whole batch look at it.
 local function read_frames()
   local frames, details = {}, ARGV[4] ~= '' and cmsgpack.unpack(ARGV[4]) or {}
-  local staged, no_details = context.staged_sizes or {}, {}
+  local staged = context.staged_sizes or {}
   local next_line = #staged + #ARGV - 4 < #marks and string.gmatch(ARGV[5], '[^\n]+')
   for i = 1, #marks do
-    local given = details[i] or no_details
+    frames[i] = details[i] or {}
+    frames[i].mark = string.sub(marks, i, i)
+  end
+  for i = part and part.first or 1, math.min(#marks, part and part.last or #marks) do
     local data = staged[i] and context.staging_id .. digits(i) or next_line and next_line() or ARGV[i - #staged + 4]
-    -- The members that come later are named too, since a table that grows is copied.
-    frames[i] = {
-      data = data, bytes = staged[i] or #data, mark = string.sub(marks, i, i), key = given.key, id = given.id,
-      note = given.note, by = nil, prev = nil, offset = nil, turn = nil,
-    }
+    frames[i].data, frames[i].bytes = data, staged[i] or #data
   end
   return frames
 end
@@ -132,7 +135,7 @@ local function commit(change, result)
   local commands = change:commands(IS_USE[request.type] and not result.refused)
   result.offset, result.retention_ms = change.tail, change.retention_ms or state:number('retention')
   result.updated_ms = (#change.added > 0 or result.created) and now_ms or nil
-  result.added, result.pool, result.is_crowded = #change.added, state:get('agent'), change.is_crowded or nil
+  result.added, result.pool, result.is_crowded = change.count, state:get('agent'), change.is_crowded or nil
   result.notify = change.notifies_holder and state:get('worker') and state:get('name') or nil
   if turns.open(state) then
     result.turn, result.prompt, result.cancelled = turns.open(state), state:get('prompt'), state:get('cancel') ~= nil
@@ -145,10 +148,12 @@ local function commit(change, result)
   return reply(commands, packed, field, record)
 end
 
+-- One more field here costs a tenth of reading it later, so these are all that an ordinary turn needs.
 local state = require('log.state').open(state_key, {
   'format', 'deleted', 'closed', 'tail', 'phase', 'turn', 'prompt', 'deadline', 'waiting_since', 'suspension', 'holder',
   'cancel', 'replies', 'retention', 'policy', 'measured', 'uncut', 'pending', 'calls', 'queue', 'agent', 'spoke',
-  'length', 'sub_agents_version', 'loader', 'pause',
+  'length', 'sub_agents_version', 'loader', 'pause', 'timing', 'writers', 'worker', 'hosts', 'attempt', 'steps',
+  type(request.writer) == 'table' and 'w:' .. request.writer.id or 'prompt_title',
 })
 local format = state:number('format') or FORMAT
 if format ~= FORMAT then
@@ -185,8 +190,12 @@ if not state:get('format') then
 end
 if request.type == 'create' and not result.created then return refuse('exists') end
 
-local change = require('log.change').begin(log, state, context)
+local change = require('log.change').begin(log, state, context, part)
 if result.created then change:emit({type = 'session_created'}) end
 result.refused, result.detail = require('log.operations')[request.type](change, request, read_frames(), result)
+if result.refused == 'unfinished' then
+  local commands, carried = require('log.parts').suspend(change)
+  return reply(commands, '', carried)
+end
 if change.is_discarded or (result.refused and result.created) then return refuse(result.refused, result.detail) end
 return commit(change, result)

@@ -80,7 +80,7 @@ function writers.admit(state, operation, frames)
   batch.frames, batch.writer, batch.writer_id, batch.worker = frames, writer, writer and writer.id, operation.worker
   batch.lease_ms = writer and writer.lease > 0 and math.ceil(writer.lease * 1000)
   batch.resumes = writer and (batch.lease_ms or #frames > 0) and writer.resume_token == state:number('waiting_since')
-  batch.is_from_agent = batch.hole
+  batch.is_from_agent, batch.had_requests = batch.hole, state:get('pending')
   local outsider = is_outsider(state, batch)
   for i = batch.from, #frames do
     local frame = frames[i]
@@ -127,8 +127,7 @@ function writers.add(change, batch, records_only)
   -- A hole may have swallowed the start of the turn, which the next content must then make up for.
   local rules = {writer = id, announces = writer and not batch.hole}
   if batch.hole then change:add({data = '', mark = MARK.HOLE, by = id .. ' ' .. digits(writer.number - 1)}, rules) end
-  for i = batch.from, #frames do
-    local frame = frames[i]
+  for i, frame in change:each(frames, batch.from) do
     frame.by = writer and i == #frames and id .. ' ' .. digits(writer.number + i - 1)
     local is_foreign = records_only and frame.mark ~= MARK.CONTENT and is_for_another(state, batch, frame)
     local is_for_holder = change:add(frame, rules) or (frame.mark == MARK.CANCEL and turn)
@@ -137,6 +136,7 @@ function writers.add(change, batch, records_only)
     if is_for_holder and (state:get('holder') or id) ~= id then change.notifies_holder = true end
     grows = grows or not is_for_holder
   end
+  if change.is_unfinished then return 'unfinished' end
   -- A full Redis lets an open turn be answered, cancelled and ended, and nothing else grow.
   local has_ended = turn and not turns.open(state) and state:number('turn') == turn
   if change.context.is_redis_full and grows and not has_ended then return 'redis_full' end
@@ -159,12 +159,12 @@ function writers.update_lease(state, batch, has_started, context)
       note_worker(state, batch.worker)
       state:set('lease', batch.lease_ms)
       local retries = batch.worker and state:get('queue_ms') and batch.writer.retries
-      state:set('step_number', nil)
+      state:unset_all({'step_number', 'retries', 'answer_ms', 'relayed', 'held_after'})
       state:set('retries', retries and retries.count or nil)
       state:set('answer_ms', retries and math.ceil(retries.answerSeconds * 1000) or nil)
       state:set('relayed', context.is_relay and 1 or nil)
       -- Requests up to here are not the new holder's.
-      state:set('held_after', state:get('pending') and state:get('tail'))
+      state:set('held_after', batch.had_requests and state:get('tail'))
     end
     turns.keep_running(state, batch.lease_ms)
   elseif batch.writer and turns.phase(state) == 'waiting' then

@@ -104,11 +104,17 @@ class Connections:
         replication = self._replication(node) if self._waits else None
         link = self.link("exclusive", node)  # If it fails, all who wait for it learn that at once.
         async with self._exclusive.setdefault(node, asyncio.Lock()):
-            if replication and replication.is_stale:
-                await replication.refresh()
-            yield link
-            if replication and replication.required:
-                await self._confirm(replication, node, link, size)
+            started = time.monotonic()
+            try:
+                if replication and replication.is_stale:
+                    await replication.refresh()
+                yield link
+                if replication and replication.required:
+                    await self._confirm(replication, node, link, size)
+            except RelayError:
+                self.observe(None)
+                raise
+            self.observe(time.monotonic() - started)
 
     async def _redirected(self, slot: int, node: Node, link: Link, error: Exception) -> Node | None:
         """The node to ask once, or None for the slot's own. Any other error is raised."""

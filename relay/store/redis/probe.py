@@ -32,6 +32,7 @@ _BY_REPLICAS = """UNLINK KEY, GET KEY, SET KEY x, INCR KEY, TTL KEY, ZCOUNT KEY 
     ZREVRANK KEY x, SCAN 0"""
 _FOR_ARCHIVE = "PEXPIRETIME KEY, PEXPIREAT KEY 1, ZSCAN KEY 0"
 _WITHOUT = {
+    "WATCH KEY": "a large write holds Redis several times as long",
     "MEMORY USAGE KEY": "relay inspect shows no size, and relay sessions --largest goes by entries",
     "INFO server": "there are no metrics of its memory, eviction or persistence",
 }
@@ -73,7 +74,10 @@ async def probe(
     for command, loss in _WITHOUT.items() if role == "relay" else ():
         # A proxy in front may refuse what the server has.
         words = tuple(key if word == "KEY" else word for word in command.split())
-        if verdicts[command] != b"allowed" or not await _works(connections, slot_of(key), words):
+        # A WATCH is not tried, since it would stay on a connection that others use.
+        if verdicts[command] != b"allowed" or not (
+            words[0] == "WATCH" or await _works(connections, slot_of(key), words)
+        ):
             yield Finding("note", f"Redis does not offer {_name(command)} to this user, so {loss}")
 
 

@@ -36,6 +36,7 @@ _LIMITS = {
     "FRAMES": turns.MAX_FRAMES,
     "RATINGS": feedback.MAX_RATINGS,
     "RATING_BYTES": feedback.MAX_BYTES,
+    "STAGED_FRAMES": sizes.STAGED_FRAMES,
     "TOMBSTONE_MS": sizes.TOMBSTONE_MS,
     **{name: value for name, value in vars(sizes).items() if name.endswith("_BYTES")},
 }
