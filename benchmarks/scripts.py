@@ -1,6 +1,7 @@
 """How long the heaviest requests within the default limits hold Redis, in one script or one transaction."""
 
 import json
+from typing import ClassVar
 
 from benchmarks.systems import Relay
 from tests.harness.streams import ask, call, chunk, ending, error, lines, prompt, read, result
@@ -32,6 +33,10 @@ APPENDS = {
     "2 frames of 16 MiB, and one more": [[chunk("x" * (16 * MIB - 200))] * 2, [chunk("a")]],
     "4 pending requests of 16 MiB": [[ask(n) | {"_meta": "x" * (16 * MIB - 400)}] for n in range(4)],
 }
+
+
+class RelayWithPool(Relay):
+    options: ClassVar = {"pool": "pool"}
 
 
 class Session:
@@ -125,7 +130,7 @@ async def scripts(results, rounds):
         for name, bodies in APPENDS.items()
     }
     for _ in range(rounds):
-        with Relay() as system:
+        with RelayWithPool() as system:
             redis, longest = system.store.client, 0
             redis.config_set("latency-tracking-info-percentiles", 100)
             for number, (name, load) in enumerate((loads | SEQUENCES).items()):

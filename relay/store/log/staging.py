@@ -116,7 +116,7 @@ class Stager:
 
 async def _make_plan(link: Link, planning: list[Command]) -> tuple[list[list[Any]], list[Any]]:
     """The planned commands and the script's reply. The last of `planning` is the script's call."""
-    script_call, earlier = planning[-1], []
+    script_call, earlier = planning[-1], list[list[Any]]()
     replies = await link.send(planning)
     if isinstance(replies[-1], NoScriptError):
         replies = await link.send([("SCRIPT", "LOAD", scripts.SOURCES[script_call[1]]), *planning])

@@ -17,7 +17,8 @@ from relay.store.redis.link import Command, Link
 from relay.store.redis.replication import Replication
 
 # Each lane has its own connection. So a replay does not hold up appends, a WAIT does not hold up readers, and
-# a large frame holds up neither. A WATCH belongs to its connection, so the exclusive lane has one user at a time.
+# a large frame holds up neither. The exclusive lane has one caller at a time, since a WATCH belongs to its
+# connection.
 Lane = Literal["read", "write", "live", "bulk", "exclusive"]
 
 _RECONNECT_AFTER = 0.1
