@@ -29,7 +29,7 @@ APPENDS = {
     "10,000 tokens": [[chunk("a")] * 10_000],
     "10,000 frames of 3 KB": [[chunk("x" * 3100)] * 10_000],
     "3,900 frames of 8 KiB, twice": [[chunk("x" * 8200)] * 3900] * 2,
-    "2,000 frames of 1 KB, the most that is not staged": [[prompt("x" * 1800), ending()] * 1000],
+    "1,000 turns in 2 MiB, the most that is not staged": [[prompt("x" * 1800), ending()] * 1000],
     "2 frames of 16 MiB, and one more": [[chunk("x" * (16 * MIB - 200))] * 2, [chunk("a")]],
     "4 pending requests of 16 MiB": [[ask(n) | {"_meta": "x" * (16 * MIB - 400)}] for n in range(4)],
 }
@@ -96,7 +96,7 @@ def _import_chat(session):
     def message(number, role, text):
         return {"id": f"m{number}", "role": role, "parts": [{"type": "text", "text": text}]}
 
-    messages = [message(n, "assistant" if n % 2 else "user", "x" * 2400) for n in range(6000)]
+    messages = [message(n, "assistant" if n % 2 else "user", "x" * 6000) for n in range(2500)]
     path = f"/v1/ai-sdk/pool/{session.name}/messages"
     session.relay.http.put(path, json={"messages": messages}, headers=session.headers).raise_for_status()
 
@@ -113,7 +113,7 @@ def _read_and_copy(session):
 SEQUENCES = {
     "A prompt of 16 MiB, and 4 queued": _queue_prompts,
     "An answer of 16 MiB for the lease's holder": _answer_the_holder,
-    "An import of 3,000 turns": _import_chat,
+    "An import of 10,000 frames": _import_chat,
     "Reading and copying 3 prompts of 16 MiB": _read_and_copy,
 }
 

@@ -112,7 +112,9 @@ async def test_no_command_has_more_than_3999_arguments(stack, session):
     redis = stack.redis(slowlog_log_slower_than=0, slowlog_max_len=1_000_000)
     relay, texts = stack.relay(redis), [f"{number}\n" for number in range(10_000)]
     append(relay, session, *map(chunk, texts))
-    assert texts_of(read(relay, session)) == texts
+    redis.client.execute_command("ACL", "SETUSER", "default", "-watch")  # The script then gets the frames.
+    append(relay, session, *map(chunk, texts))
+    assert texts_of(read(relay, session)) == texts * 2
     append(relay, session, *map(chunk, texts[:3800]))  # So many frames still go as an argument each.
     store = Store(Settings(redis=redis.url))
     for number in range(5000):

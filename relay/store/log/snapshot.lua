@@ -76,7 +76,7 @@ local function check_cursor(snapshot, cursor, length, following)
     or (exact and entries.prev_of(following) == common.digits(offset))
     or entries.first(log, cursor, cursor) ~= nil)
   if not snapshot.has_cursor then
-    local head = entries.first(log)
+    local head = entries.first(log, '-', cursor) or following or entries.first(log) -- None is copied twice.
     snapshot.head, snapshot.head_prev = head and head[1], entries.prev_of(head)
     -- A stray bare entry does not say what it follows.
     if head and not snapshot.head_prev and not state:get('trimmed') then snapshot.head_prev = state:get('archived') end
