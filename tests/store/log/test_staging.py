@@ -179,7 +179,7 @@ async def test_an_append_that_is_half_sent_shows_and_leaves_nothing(server, sess
     halfway, released = asyncio.Event(), asyncio.Event()
 
     def hold(data):
-        if b"a1 x" in data and not halfway.is_set():
+        if (b"WATCH" if meanwhile == "stall" else b"a1 x") in data and not halfway.is_set():
             halfway.set()
             return released
 
