@@ -205,7 +205,8 @@ async def test_an_append_that_is_half_sent_shows_and_leaves_nothing(server, sess
                 await appending
         released.set()
         [outcome] = await asyncio.gather(appending, return_exceptions=True)
-        await eventually(lambda: all(client["multi"] == "-1" for client in server.client.client_list()))
+        # Redis gives the flag x to a connection that is in a transaction.
+        await eventually(lambda: all("x" not in client["flags"] for client in server.client.client_list()))
     code, texts = {
         "cut": ("unavailable", ["first"]),
         "cancel": (None, ["first"]),
