@@ -17,12 +17,15 @@ import time
 import jwt
 
 import relay
+from relay.agents.publishing import joining
 
 REFUSALS = ("lease_held", "turn_ended")
 
 journal_path, seed, rate, url, *sessions = sys.argv[1:]
 journal = os.open(journal_path, os.O_WRONLY | os.O_APPEND)
 rng = random.Random(seed)
+# The load here would seldom make a writer busy. With these numbers, each joins its tokens at times.
+joining.BUSY_SESSIONS, joining.BUSY_CHUNKS = 1, 8
 attempts = (f"{os.getpid()}.{number}" for number in itertools.count())
 
 
@@ -44,7 +47,7 @@ async def write(turn, attempt, *, ends=True):
         number += len(labels)
         note("sent", turn.session_id, *labels)
         for label in labels:
-            await turn.text(label)
+            await turn.text(f"{label};")
         pause = asyncio.create_task(asyncio.sleep(len(labels) / float(rate)))
         if rng.random() < 0.5 or number >= count:  # otherwise frames pile up behind a fault
             await turn.flush()

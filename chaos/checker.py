@@ -116,7 +116,7 @@ def _labels(log):
     for frame in log:
         if frame.kind in ("prompt", "chunk"):
             attempt = _attempt(frame.text)
-            yield frame.text, frame.offset
+            yield from ((label, frame.offset) for label in frame.labels)
         elif frame.kind == "client" and frame.text:
             yield frame.text, frame.offset
         elif frame.kind == "end" and frame.text == "end_turn":
@@ -361,7 +361,7 @@ def _read(session, history, name):
                 is_true = (
                     any(frame.offset == cursor for frame in doomed)
                     and any(each.start <= at for each in session.failovers)
-                    and not any(frame.text in undone for frame in doomed)
+                    and not any(label in undone for frame in doomed for label in frame.labels)
                 )
                 yield "reset" if is_true else "false_reset", str(event)
                 due, held, doomed, last = 0, set(), [], None
@@ -376,7 +376,7 @@ def _read(session, history, name):
 def _skips(earlier, later):
     if earlier.kind != "chunk" or later.kind != "chunk":
         return False
-    (attempt, number), (next_attempt, next_number) = earlier.text.split(), later.text.split()
+    (attempt, number), (next_attempt, next_number) = earlier.labels[-1].split(), later.labels[0].split()
     return attempt == next_attempt and int(next_number) > int(number) + 1
 
 

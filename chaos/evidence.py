@@ -16,6 +16,11 @@ class Frame(NamedTuple):
     text: str
     """The label of a prompt, a chunk or a reply, or the reason of an ending."""
 
+    @property
+    def labels(self):
+        """A Publisher's label ends with a semicolon, since a busy one joins several into one chunk."""
+        return self.text.removesuffix(";").split(";")
+
 
 class Gap(NamedTuple):
     through: int

@@ -36,6 +36,8 @@ def report(result):
         f"{endings.total()} turns ended: {_counts(endings)}",
         f"{sum(result.expiries.values())} streams ended by an expired token: {_counts(result.expiries)}",
     ]
+    joined = [count for each in sessions for frame in each.log if (count := len(frame.labels)) > 1]
+    lines.append(f"{sum(joined):,} of the frames were tokens that their writers joined, into {len(joined):,}")
     waited = Counter(write.if_running for each in sessions for write in each.writes if write.queued_before)
     lines.append(f"{waited.total()} prompts waited in a queue: {_counts(waited)}")
     if answers := [answer for session in sessions for answer in session.answers]:

@@ -414,7 +414,7 @@ async def test_many_sessions_share_one_publisher(url, relay, session):
     names = [f"{session}-{number}" for number in range(40)]
     async with Publisher(url) as publisher:
         await asyncio.gather(*(write(publisher, name) for name in names))
-    assert [texts_of(read(relay, name)) for name in names] == [[*map(str, range(20))] * 2] * 40
+    assert {"".join(texts_of(read(relay, name))) for name in names} == {"".join(map(str, range(20))) * 2}
 
 
 async def test_a_refused_send_is_reported_once_and_the_next_turn_works(url, relay, session):
