@@ -3,6 +3,7 @@
 import asyncio
 import io
 import random
+import re
 import secrets
 import statistics
 import time
@@ -14,6 +15,8 @@ TOKENS_A_TURN = 300
 START_SECONDS = 1
 """Chats that run together start one after another within this time."""
 _JIT_CHATS, _JIT_TOKENS = 500, 25
+_MESSAGE_ID = re.compile(rb'"messageId":"([^"]+)"')
+"""`useChat` gives an answer the id that its response names."""
 
 
 class Chat:
@@ -41,7 +44,8 @@ class Chat:
         self.turn_seconds = time.perf_counter() - started
         text = self.backend.text_in(b"".join(parts))
         assert STAMP.sub("", text) == expected, b"".join(parts)[-1000:]
-        self._add("assistant", text)
+        named = _MESSAGE_ID.search(b"".join(parts[:5]))
+        self._add("assistant", text, named and named[1].decode())
 
     def delays_ms(self):
         """From the model to the page, for the stamped tokens of the last turn."""
@@ -54,9 +58,9 @@ class Chat:
         self._add("user", prompt := f"{tokens} {random.randrange(len(TOKENS) - tokens)}")
         return prompt
 
-    def _add(self, role, text):
+    def _add(self, role, text, name=None):
         self.messages.append(
-            {"id": secrets.token_hex(8), "role": role, "parts": [{"type": "text", "text": text}]}
+            {"id": name or secrets.token_hex(8), "role": role, "parts": [{"type": "text", "text": text}]}
         )
 
 

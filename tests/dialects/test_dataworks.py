@@ -11,7 +11,8 @@ from darabonba.runtime import RuntimeOptions
 
 from tests.harness import transcripts
 from tests.harness.dataworks import sdk
-from tests.harness.streams import Stream, append, ask, chunk, ending, lines, parse, prompt, update
+from tests.harness.streams import Stream, append, ask, chunk, ending, lines, parse, prompt, result, update
+from tests.harness.waiting import PATIENCE, eventually
 
 ACTION = {"x-acs-action": "LoadAgentSession"}
 NOT_FOUND = {"code": 400, "errorCode": "0x50000000001", "message": "not exist session", "data": None}
@@ -185,6 +186,29 @@ def test_a_gap_is_410_a_reset_409_and_a_full_load_is_marked_truncated(stack, ses
     for start in (0, 10000):
         loaded = bodies(load(relay, session, BeginLogOffset=start))
         assert [body["Params"]["_meta"].get("truncated") for body in loaded[:-1]] == [True, None]
+
+
+@pytest.mark.parametrize("lost", [[result(1)], [result(1), chunk("b")]], ids=["a reply", "and a chunk"])
+async def test_a_rollback_resets_only_a_client_that_has_got_what_it_took(redis, relay, session, lost):
+    kept = append(relay, session, chunk("a"), ask(1))["offset"]
+    keys = [f"relay:{{{session}}}:{name}" for name in ("log", "state")]
+    backup = [redis.client.dump(key) for key in keys]
+    form = {"Jsonrpc": "2.0", "Id": "call-1", "Params": json.dumps({"SessionId": session})}
+    async with (
+        httpx.AsyncClient(trust_env=False, timeout=PATIENCE) as http,
+        http.stream("POST", relay.url, data=form, headers=ACTION) as response,
+    ):
+        stream = Stream(response)
+        for _ in range(2):
+            await stream.until("frame")
+        sent = relay.metric("relay_frames_out_total")
+        append(relay, session, *lost)
+        await eventually(lambda: relay.metric("relay_frames_out_total") >= sent + len(lost))
+        for key, data in zip(keys, backup, strict=True):
+            redis.client.restore(key, 0, data, replace=True)
+        append(relay, session, chunk("c"))
+        error = (await stream.rest())[-1].json["Error"]
+    assert (error["code"], error["data"]["offset"]) == ((503, kept) if len(lost) == 1 else (409, 0))
 
 
 async def test_a_running_turn_is_followed_to_its_end_or_to_a_drain(stack, redis, relay, session):

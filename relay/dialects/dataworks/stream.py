@@ -56,6 +56,9 @@ class DataWorks:
         """Whether the next frame must say that the start of the session is gone."""
         self._ending = Frames([])
         """The last turn's ending, which the closing event repeats."""
+        self._shown_through: Position = 0
+        self._hidden_through: Position | None = None
+        """The last run of entries that this dialect does not show lies between those two positions."""
 
     def opening(self) -> bytes:
         return HEARTBEAT
@@ -64,7 +67,7 @@ class DataWorks:
         return part.replace(_REQUEST_ID, self._request_id).replace(_ID, self._call_id)
 
     def shared_encoder(self) -> Encoder | None:
-        return None if self._truncated else _encode_entries
+        return None if self._truncated else _encode_unless_hidden
 
     def failure(self, failure: dict[str, Any]) -> bytes:
         self.finished = True
@@ -86,6 +89,7 @@ class DataWorks:
 
     def _encode_frames(self, event: Frames, closes: bool) -> list[Piece]:
         entries, out = event.entries, list[Piece]()
+        self._note_hidden(event)
         if (place := marks_of(entries).rfind(turns.END)) >= 0:
             self._ending = Frames([entries[place]], event.batch)
             if closes and place == len(entries) - 1 and not frames.split(entries[place].frame).method:
@@ -95,6 +99,15 @@ class DataWorks:
             self._truncated, entries = not (first.data if isinstance(first, Borrowed) else first), entries[1:]
         return [*out, piece(_encode_entries, entries, event.batch)]
 
+    def _note_hidden(self, event: Frames) -> None:
+        entries, shown = event.entries, len(event.entries)
+        while shown and _is_hidden(entries[shown - 1]):
+            shown -= 1
+        if shown < len(entries):
+            if shown or event.after != self._hidden_through:
+                self._shown_through = entries[shown - 1].position if shown else event.after
+            self._hidden_through = entries[-1].position
+
     def _encode_notice(self, event: Event) -> list[Piece]:
         match event:
             case Live(_, session):
@@ -103,6 +116,9 @@ class DataWorks:
                 self._truncated = True
             case Gap(_, through):
                 return [self.failure(error(410, "frames are gone; go on from data.offset", through))]
+            case Reset(cursor) if cursor == self._hidden_through and self._shown_through:
+                # The failover may have taken only what the client never got. Its next request shows that.
+                return [self.failure(error(503, "stopped early: a failover", self._shown_through))]
             case Reset():
                 return [self.failure(error(409, "the offset is not in this session; load it again", 0))]
             case End(reason, position) if reason in _COMPLETE_REASONS:
@@ -121,6 +137,17 @@ class DataWorks:
         encode = _encode_truncated_outcome if self._truncated else _encode_outcome
         outcome = piece(encode, self._ending.entries, self._ending.batch)
         return [head + _CLOSING % (int(position) // 1000 or self._now_ms), outcome, b"}\n\n"]
+
+
+def _is_hidden(entry: Entry) -> bool:
+    if entry.mark in turns.FROM_CLIENT:
+        return entry.mark != turns.PROMPT
+    return entry.mark == turns.OTHER and not frames.split(entry.frame).method
+
+
+def _encode_unless_hidden(entries: Sequence[Entry]) -> bytes:
+    """No bytes for a batch that ends with a hidden entry, so that each reader's dialect gets to note it."""
+    return b"" if _is_hidden(entries[-1]) else _encode_entries(entries)
 
 
 def _encode_truncated_entry(entries: Sequence[Entry]) -> bytes:

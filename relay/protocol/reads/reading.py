@@ -131,8 +131,9 @@ class Reading:
         self._flush()
         start = self._only_turn.after if self._only_turn else 0
         is_lost = self._only_turn is not None and self.position == start
+        reset = Reset(self.position or 0)
         self.position, self.horizon, self.live = start, None, False
-        return [*([Reset()] if announce else []), *([self._end(self.until)] if is_lost else [])]
+        return [*([reset] if announce else []), *([self._end(self.until)] if is_lost else [])]
 
     def _gap(self, after: Position, extent: Extent) -> list[Event]:
         self.position, self._had_gap = extent.removed, True
@@ -194,9 +195,9 @@ class Reading:
     def _frames(self, entries: Sequence[Entry], batch: Batch | None) -> list[Event]:
         if not entries:
             return []
-        self.position = entries[-1].position
+        after, self.position = self.position or 0, entries[-1].position
         if self._compactor is None or self.live or (batch and batch.size > MAX_TEXT_BYTES):
-            return [*self._flush(), Frames(entries, batch)]
+            return [*self._flush(), Frames(entries, batch, after)]
         return [Frames(joined)] if (joined := self._compactor.add(entries)) else []
 
     def _flush(self) -> list[Event]:

@@ -15,6 +15,8 @@ class Frames(msgspec.Struct):
     entries: Sequence[Entry]
     batch: Batch | None = None
     """The batch that holds the entries, if other readers share it. A batch keeps what was encoded from it."""
+    after: Position = 0
+    """The position before them. Joined text does not have it."""
 
 
 class Live(msgspec.Struct):
@@ -33,6 +35,8 @@ class Gap(msgspec.Struct):
 
 class Reset(msgspec.Struct):
     """The reader's cursor is not in the log, so the log follows from its start."""
+
+    cursor: Position = 0
 
 
 class Invalid(msgspec.Struct):

@@ -1,7 +1,6 @@
 """JSON Web Tokens: minting them, and turning them into grants."""
 
 import hashlib
-import hmac
 import math
 import time
 from collections.abc import Sequence
@@ -15,7 +14,6 @@ from relay.findings import Finding
 from relay.protocol.errors import RelayError
 from relay.server.access import jwks
 from relay.server.access.claims import Claims
-from relay.server.access.plain_tokens import plain_claims
 from relay.services.grants import Grant
 from relay.settings import Settings, read_file
 
@@ -77,7 +75,6 @@ class Tokens:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._secrets, self._claims = [*map(_prepared, secrets(settings))], Claims(settings)
-        self._signers = [hmac.new(each.key, digestmod="sha256") for each in self._secrets]
         self.configured = bool(self._secrets or settings.jwks_url)
         if not self.configured and any(
             (settings.jwt_issuer, settings.jwt_audience, settings.jwt_sessions, settings.jwt_default_scope)
@@ -108,14 +105,14 @@ class Tokens:
 
     async def _decode(self, token: bytes) -> Grant:
         try:
-            if claims := plain_claims(token, self._signers, self._settings.jwt_issuer):
-                return self._grant(claims, has_secret=True)
             for key in await self._keys(token):
                 try:
                     claims = self._check(token, key)
                 except (jwt.InvalidSignatureError, jwt.InvalidAlgorithmError):
                     continue
-                return self._grant(claims, has_secret=key in self._secrets)
+                # What `relay token` and a backend mint keeps its meaning beside an identity provider.
+                is_own = key in self._secrets and claims.keys() >= {"scope", "sessions"}
+                return (_OWN if is_own else self._claims).grant(claims, self._settings.jwt_pass_claim)
         except jwt.InvalidIssuerError:
             raise _refused("its iss claim is not --jwt-issuer") from None
         except jwt.MissingRequiredClaimError as error:
@@ -130,14 +127,8 @@ class Tokens:
             raise _refused("it is malformed") from None
         raise _refused("no configured key has signed it")
 
-    def _grant(self, claims: dict[str, Any], *, has_secret: bool) -> Grant:
-        self._check_audience(claims)
-        # What `relay token` and a backend mint keeps its meaning beside an identity provider.
-        is_own = has_secret and "scope" in claims and "sessions" in claims
-        return (_OWN if is_own else self._claims).grant(claims, self._settings.jwt_pass_claim)
-
     def _check(self, token: bytes, key: jwt.PyJWK) -> dict[str, Any]:
-        return jwt.decode(
+        claims = jwt.decode(
             token,
             key,
             [key.algorithm_name],
@@ -146,6 +137,8 @@ class Tokens:
             leeway=_CLOCK_SKEW_SECONDS,
             options={"require": ["exp"], "verify_exp": False, "verify_iat": False, "verify_aud": False},
         )
+        self._check_audience(claims)
+        return claims
 
     def _check_audience(self, claims: dict[str, Any]) -> None:
         """A token that names an audience is for that one, whichever client has asked for it."""
