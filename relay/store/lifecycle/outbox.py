@@ -55,6 +55,8 @@ class Guard:
     """The number of writes that are on their way, plus the records that are still in the state."""
     must_run: bool = False
     """Whether the state may have a record that this process does not know. The job is then not cancelled."""
+    is_streaming: bool = False
+    """Whether this process's last write to the session added content to a running turn."""
 
 
 class _Record(NamedTuple):
@@ -135,10 +137,9 @@ class EventOutbox:
         except RelayError:
             pass
 
-    def finish(self, guard: Guard, *, is_in_doubt: bool) -> None:
-        """End a write that `guard_of` began. The write `is_in_doubt` if its result was lost."""
+    def finish(self, guard: Guard) -> None:
+        """End a write that `guard_of` began. If its result was lost, the caller has set `must_run`."""
         guard.unfinished -= 1
-        guard.must_run |= is_in_doubt
         has_no_use = not (guard.unfinished or guard.must_run or guard.until_ms)
         if has_no_use and self._guards.get(guard.job.session) is guard:  # These would pile up in an outage.
             del self._guards[guard.job.session]

@@ -12,9 +12,6 @@
 local log, state_key, idempotency_key = KEYS[1], KEYS[2], KEYS[3]
 local request, context, marks = cmsgpack.unpack(ARGV[1]), cmsgpack.unpack(ARGV[2]), ARGV[3]
 
-local fast = not idempotency_key and require('log.fast_append')(log, state_key, request, context, marks)
-if fast then return {fast} end
-
 local is_long_plan = context.staged_sizes and #marks > LIMIT.STAGED_FRAMES and request.type ~= 'load'
 local part = is_long_plan and require('log.parts').open(ARGV[5]) or nil
 local common, turns = require('redis.common'), require('log.turns')

@@ -17,6 +17,7 @@ from relay.settings import Settings, milliseconds
 from relay.store.events import Action
 from relay.store.install.record import Install
 from relay.store.lifecycle.outbox import EventOutbox, Guard
+from relay.store.log.fast_append import FastAppender
 from relay.store.log.migration import Migration
 from relay.store.log.operations import (
     Append,
@@ -82,6 +83,7 @@ class LogWriter:
         self._lease_ms, self._timeout_ms = milliseconds(settings.lease), milliseconds(settings.turn_timeout)
         self._cancel_ms = milliseconds(settings.cancel_timeout)
         self._stager = Stager(connections, settings)
+        self._fast_appender = FastAppender(connections, keys, install, outbox, settings)
 
     async def run(
         self,
@@ -93,12 +95,48 @@ class LogWriter:
     ) -> Result:
         """Run the operation. A refusal is returned as the result. This raises only if there is no result."""
         await self._install.refresh()
+        guard = self._outbox.guard_of(session)
+        try:
+            if guard.is_streaming and isinstance(operation, Append) and not (idempotency or actions):
+                fast = await self._fast_appender.append(guard, operation, frames)
+                if fast:
+                    return fast
+            result = await self._run_script(guard, operation, frames, idempotency, actions)
+        finally:
+            self._outbox.finish(guard)
+        if frames or not result.turn:
+            guard.is_streaming = (
+                bool(result.turn) and not result.cancelled and frames[-1].mark == turns.CONTENT
+            )
+        if result.notify and not result.replayed:
+            is_deleted = isinstance(operation, Delete)
+            await self._notices.send(result.pool, result.notify, "deleted" if is_deleted else "turn", session)
+        if not result.replayed and _changes_list_at_once(operation, result):
+            await self.publish_events()  # The caller may list the sessions next.
+        if result.large_reply:
+            result.replies += await self._read_reply(session, *result.large_reply)
+        if result.refused == "not_found" and self._install.archives:
+            await self._install.require_whole(session)
+        return result
+
+    async def publish_events(self) -> None:
+        await self._outbox.flush()
+
+    async def _run_script(
+        self,
+        guard: Guard,
+        operation: Operation,
+        frames: Sequence[MarkedFrame],
+        idempotency: IdempotencyKey | None,
+        actions: Sequence[Action],
+    ) -> Result:
+        """Call write.lua, and again after each refusal that only asks for something to be done first."""
+        session = guard.job.session
         may_create = isinstance(operation, Create | Import) or (
             isinstance(operation, Load) and operation.step == "begin"
         )
-        is_redis_full = is_in_doubt = False
+        is_redis_full = is_in_doubt = was_late = False
         paused_seconds = 0.0
-        guard, was_late = self._outbox.guard_of(session), False
         try:
             while True:
                 if may_create:  # A new session must not hide an archived one, nor get an old policy.
@@ -135,22 +173,9 @@ class LogWriter:
                         await asyncio.sleep(_PAUSE_POLL_SECONDS)
                         paused_seconds += _PAUSE_POLL_SECONDS
                     case _:
-                        break
+                        return result
         finally:
-            self._outbox.finish(guard, is_in_doubt=is_in_doubt)
-        if result.notify and not result.replayed:
-            is_deleted = isinstance(operation, Delete)
-            await self._notices.send(result.pool, result.notify, "deleted" if is_deleted else "turn", session)
-        if not result.replayed and _changes_list_at_once(operation, result):
-            await self.publish_events()  # The caller may list the sessions next.
-        if result.large_reply:
-            result.replies += await self._read_reply(session, *result.large_reply)
-        if result.refused == "not_found" and self._install.archives:
-            await self._install.require_whole(session)
-        return result
-
-    async def publish_events(self) -> None:
-        await self._outbox.flush()
+            guard.must_run |= is_in_doubt
 
     def _context(
         self, session: str, operation: Operation, frames: Sequence[MarkedFrame], guard: Guard

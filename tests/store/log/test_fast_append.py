@@ -1,6 +1,6 @@
-"""The write script's fast path for plain content must change nothing but the cost."""
+"""The fast path for plain content must change nothing but the cost."""
 
-import hashlib
+import asyncio
 import json
 import random
 import re
@@ -14,8 +14,7 @@ from relay.protocol.writes.appends import Writer
 from relay.settings import Settings
 from relay.store import Store
 from relay.store.install.policy import Policy, Revision
-from relay.store.log import writing
-from relay.store.redis import scripts
+from relay.store.log.fast_append import FastAppender
 from tests.harness.streams import ask, chunk, ending, prompt
 
 _CANCEL = {"jsonrpc": "2.0", "method": "session/cancel", "params": {"sessionId": "s"}}
@@ -25,9 +24,10 @@ _RARE = [prompt("hi"), prompt("hi"), ending(), ending(), ask(), _ANSWER, _CANCEL
 
 async def play(redis, session, seed):
     """Random appends, and all that can be seen of them, with offsets numbered in order."""
-    rng, store, seen = random.Random(seed), Store(Settings(redis=redis.url, prefix="fast")), []
+    rng, store, seen = random.Random(seed), Store(Settings(redis=redis.url, prefix=f"fast{seed}")), []
     policy = Policy((Revision(5, 86_400_000 if seed % 4 < 2 else None, 150),))
-    await store._install.stored_policy.update(lambda *_: policy)
+    if seed % 8 < 7:  # An install has no policy until a replica has run.
+        await store._install.stored_policy.update(lambda *_: policy)
     keys, leased, number, turn = store._keys.session(session), seed % 2, 1, None
     with redis.client.pubsub() as channel:
         channel.ssubscribe(keys.live)
@@ -68,10 +68,14 @@ async def play(redis, session, seed):
 
 @pytest.mark.parametrize("seed", range(8))
 async def test_fast_path_stores_and_answers_as_the_full_script_does(redis, session, seed, monkeypatch):
+    append, taken = FastAppender.append, []
+
+    async def counting(*arguments):
+        taken.append(result := await append(*arguments))
+        return result
+
+    monkeypatch.setattr(FastAppender, "append", counting)
     with_fast_path = await play(redis, session, seed)
-    source = scripts.SOURCES[writing._WRITE].replace("local fast = not idempotency_key", "local fast = false")
-    sha = hashlib.sha1(source.encode()).hexdigest()
-    assert sha != writing._WRITE
-    monkeypatch.setitem(scripts.SOURCES, sha, source)
-    monkeypatch.setattr(writing, "_WRITE", sha)
+    assert any(taken)
+    monkeypatch.setattr(FastAppender, "append", lambda *_: asyncio.sleep(0))
     assert with_fast_path.split(", ") == (await play(redis, session + "-full", seed)).split(", ")
