@@ -40,6 +40,7 @@ async def _compare(results, work, kinds, count, turns):
         async with http_client() as http:
             with kind() as backend:
                 pages = await warm_chats(backend, http, count, turns)
+                await settle(backend)
                 memory = _redis_memory(backend)
                 measures = await cost_of_a_turn(backend, http, pages)
                 if memory:
