@@ -314,15 +314,15 @@ def _read(session, history, name):
 
     for event in history:
         match event:
-            case Frame(offset, kind, text):
-                place, label = places.get(offset), text if kind in ("prompt", "chunk") else None
-                if offset in held or label in held:
+            case Frame(offset, kind):
+                place, labels = places.get(offset), event.labels if kind in ("prompt", "chunk") else []
+                if offset in held or held.intersection(labels):
                     yield "repeated", str(event)
                 elif last and offset < last.offset:
                     yield "out_of_order", str(event)
-                held |= {offset, label or offset}
+                held |= {offset, *labels}
                 if place is None:
-                    if not session.failovers or (label and label not in sent):
+                    if not session.failovers or not sent.issuperset(labels):
                         yield "foreign", f"{event} is not in the log"
                     # A plain writer's frames have no numbers, so a replaced primary takes any of them.
                     elif last and not session.plain and _skips(last, event):

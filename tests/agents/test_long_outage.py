@@ -108,7 +108,7 @@ async def ends_whole(reader, reason="end_turn"):
 async def test_a_workers_turns_end_as_they_would_have(stack, fault):
     """They finish, fail, ask and read during the outage, and one more waits for room on the worker."""
     site, chats, readers = Site(stack, fault), {}, {}
-    await site.worker(RELAY_MAX_TURN_SECONDS="5.5")
+    await site.worker(RELAY_MAX_TURN_SECONDS="5.5", RELAY_JOIN_TEXT="false")  # The readers count frames.
     async with contextlib.AsyncExitStack() as reading:
         for how in ("finish", "fail", "ask", "recall", "wait"):
             chats[how] = await Chat.create(site.relay, "pool")

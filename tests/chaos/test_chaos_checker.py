@@ -14,6 +14,9 @@ FAILOVER = [Failover(start=1.5, end=4)]
 ROLLBACK = [Failover(start=1.5, end=4, is_rollback=True)]
 
 
+JOINED = Frame(30, "chunk", "a 1;a 2;")
+
+
 def found(log=LOG, history=None, *, repairs=True, acknowledged_through=None, **facts):
     """The writer sends one frame a second from 0 on, and each is acknowledged 0.1 s later."""
     labels = ["a 0", "a 1", "a 2", "a end"]
@@ -246,3 +249,22 @@ def test_prompts_start_in_the_queues_order(first, second, order, queued_before, 
     ]
     log = [Frame(10 * place, "prompt", f"{name} 0") for place, name in enumerate(order, 1)]
     assert totals(check(Session("s", log=log, writes=writes)))["queue_order"] == (0 if overlap else expected)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("a 1;a 2;", {}),
+        ("a 2;a 1;", {"out_of_order": 1}),
+        ("a 1;a 1;a 2;", {"repeated": 1}),
+        ("a 1;", {"lost": 1}),
+        ("a 1;a 2;a 9;", {"foreign": 1}),
+    ],
+)
+def test_each_token_of_a_joined_frame_is_checked(text, expected):
+    assert found([START, A, JOINED._replace(text=text), END]) == expected
+
+
+def test_a_joined_frame_that_a_failover_took_is_no_foreign_frame():
+    history = [START, A, JOINED._replace(offset=25), Reset(25, at=3), START, A, JOINED, END]
+    assert found([START, A, JOINED, END], history, failovers=FAILOVER) == {"reset": 1}
