@@ -51,6 +51,7 @@ async def first_token(results, rounds, scale):
     async with Site() as site:
         seeding = (site.long_chat(round(50 * scale), tokens=300 // words, words=words) for _ in range(CHATS))
         long = [chat for chat, _ in await asyncio.gather(*seeding)]
+        await site.settle()  # Such fast turns leave the worker behind with saving their folded copies.
         loads = {"one chat": None, "50 within a second": 1 / CHATS, "50 at one moment": 0}
         reads = {"history()": "recent", "whole history": "history"}
         for (name, gap), (read, order) in [*itertools.product(loads.items(), reads.items())] * rounds:
