@@ -229,7 +229,8 @@ def plain(value: Any) -> dict[str, Any]:
     return dict(value.model_dump(mode="json", by_alias=True, exclude_none=True))
 
 
-_encode = msgspec.json.Encoder(enc_hook=plain, decimal_format="number").encode
+strict_dumps = msgspec.json.Encoder(enc_hook=plain, decimal_format="number").encode
+"""Unlike `dumps`, this raises UnicodeEncodeError for a lone surrogate."""
 
 
 def raw(value: object) -> msgspec.Raw:
@@ -243,7 +244,7 @@ def as_text(value: object) -> str:
 
 def dumps(value: Any) -> bytes:
     try:
-        return _encode(value)
+        return strict_dumps(value)
     except UnicodeEncodeError:  # a lone surrogate
         return json.dumps(value, separators=(",", ":"), default=_to_builtins).encode()
 

@@ -50,7 +50,7 @@ def encode_stored_turn(
 ) -> Steps[tuple[Events, int]]:
     """The events that a response would have, and the offset of the request where it would end, or 0."""
     gate, events = RequestGate(encoder.answerable_methods if is_gated else ()), Events()
-    for entry in entries:
+    for entry in (rest := iter(entries)):
         for ready in gate.add(entry):
             events += encoder.encode(ready)
             yield
@@ -58,5 +58,8 @@ def encode_stored_turn(
             break
     for held in gate.release():
         events += encoder.encode(held, is_pending=gate.is_pending(held))
+        yield
+    for later in rest:  # A gap after the ending may have taken whole turns, and the next one's prompt.
+        events += encoder.encode_gap(int(later.prev), int(later.position)) if later.mark == turns.HOLE else []
         yield
     return events, max(gate.pending.values(), default=0)

@@ -1,5 +1,6 @@
 """The appends of many sessions in one HTTP request, as a `Publisher` or a worker sends them to a relay."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Annotated, Self
@@ -132,7 +133,9 @@ class AppendResult(Struct, rename="camel", omit_defaults=True, gc=False):
     prompt: Annotated[
         Raw,
         described_as(JsonObject | None),
-        doc("For a worker's claim: the `params` of the turn's prompt, unless those are large."),
+        doc(
+            "For a worker's claim: the `params` of the turn's prompt, unless the worker has to ask for those."
+        ),
     ] = field(default_factory=lambda: _NULL)
     cancelled: Annotated[bool, doc("A client has cancelled the turn.")] = False
     answers: Annotated[
@@ -149,7 +152,10 @@ class AppendResult(Struct, rename="camel", omit_defaults=True, gc=False):
         if ack.prompt_id:
             result.prompt_id = Raw(ack.prompt_id)
         if ack.prompt:
-            result.prompt = jsontext.raw(ack.prompt)
+            # Half of a surrogate pair needs a laxer encoder, which can fail on other values. This response is
+            # for other users' turns too, so the worker has to ask for such a prompt.
+            with contextlib.suppress(UnicodeEncodeError):
+                result.prompt = Raw(jsontext.strict_dumps(ack.prompt))
         if ack.received:
             result.answers, result.received = [Raw(reply) for reply in ack.replies], ack.received
         return result

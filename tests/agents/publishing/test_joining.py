@@ -72,6 +72,16 @@ async def test_a_busy_writer_sends_the_first_token_by_itself_and_joins_the_rest(
     assert texts_in(relay, session) == ["One", " two three four", "Hm", ", so", "a", "b"]
 
 
+async def test_a_subclass_of_str_is_text_whether_it_is_held_or_not(busy, redis, relay, session):
+    class Text(str):
+        pass
+
+    async with busy(redis) as publisher, publisher.turn(session) as turn:
+        for word in "ab":
+            await turn.text(Text(word))
+    assert texts_in(relay, session) == ["a", "b"]
+
+
 async def test_held_text_goes_at_the_tick_when_nothing_follows_it(busy, redis, relay, session):
     async with busy(redis, 0.01) as publisher, publisher.turn(session) as turn:
         await turn.text("a")

@@ -1,0 +1,21 @@
+"""A trim can take what lies between an archived turn and a later one. Each history must then show a gap."""
+
+from tests.harness.archiving import wait_until_moved
+from tests.harness.streams import append, chunk, ending, parse, prompt
+
+
+def test_a_gap_after_a_turns_ending_shows_in_both_chat_protocols(stack, tmp_path):
+    relay = stack.relay(redis := stack.redis(), archive=tmp_path.as_uri(), archive_after=0.1)
+    append(relay, "s", prompt("First"), chunk("whole"), ending())
+    wait_until_moved(redis, "s")
+    relay.stop()
+    relay = stack.relay(redis, archive=tmp_path.as_uri())
+    append(relay, "s", prompt("Second"), chunk("lost"), chunk("rest"), ending())
+    redis.client.xtrim("relay:{s}:log", maxlen=2, approximate=False)
+
+    events = parse(relay.http.post("/v1/ag-ui/any", json={"threadId": "s", "messages": []}).content)
+    [thread] = [each.json["messages"] for each in events if b'"MESSAGES_SNAPSHOT"' in each.data]
+    assert [each.get("activityType", each["content"]) for each in thread] == ["First", "whole", "gap", "rest"]
+    parts = [part for each in relay.http.get("/v1/ai-sdk/any/s/messages").json() for part in each["parts"]]
+    shown = [part.get("text", part["type"]) for part in parts if part["type"] != "step-start"]
+    assert shown == ["First", "whole", "data-gap", "rest"]
