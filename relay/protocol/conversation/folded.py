@@ -198,7 +198,8 @@ class PackedTurn(msgspec.Struct, array_like=True, frozen=True, gc=False):
 class TurnFolder:
     """Goes on from a folded turn, which may be empty, with the entries that follow it in the log."""
 
-    def __init__(self, start: FoldedTurn) -> None:
+    def __init__(self, start: FoldedTurn, *, is_fork: bool = False) -> None:
+        self._is_fork = is_fork
         self.last, self.following = start.last, start.following
         self._start, self._after, self._entries = start, start.after, list(start.entries)
         self._compactor, self._cutter = Compactor(first_offsets=True, around=_around), placeholders.Cutter()
@@ -223,9 +224,13 @@ class TurnFolder:
         self.last, self.following = rest.last, rest.following
 
     def add_gap(self, after: Position, through: Position) -> None:
-        """A gap between two turns belongs to the earlier one."""
+        """A gap between two turns belongs to the earlier one.
+
+        A fork keeps a gap that has taken its start, because the earlier turn is not on its path.
+        """
         self._flush()
-        if self._start.previous and not self._entries:
+        is_own = self._is_fork and through >= self._start.id
+        if self._start.previous and not (self._entries or is_own):
             self._after = self.last = through
             return
         self._entries.append(Entry(through, b"", 0, turns.HOLE, after))

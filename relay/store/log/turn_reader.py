@@ -125,7 +125,8 @@ class TurnReader:
         return FoldedTurn(turn, previous, after, after)
 
     async def _extend(self, start: FoldedTurn, end: Position) -> FoldedTurn:
-        folder, pager = TurnFolder(start), Pager(self._reader, self._session, stop=int(end))
+        is_fork = self._tree.parent(start.id, start.previous) != start.previous
+        folder, pager = TurnFolder(start, is_fork=is_fork), Pager(self._reader, self._session, stop=int(end))
         while folder.last < end and not folder.following:
             cursor = folder.last
             if cursor < self._archived_through and (

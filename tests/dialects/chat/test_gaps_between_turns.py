@@ -1,16 +1,23 @@
 """A trim can take what lies between an archived turn and a later one. Each history must then show a gap."""
 
+import pytest
+
 from tests.harness.archiving import wait_until_moved
 from tests.harness.streams import append, chunk, ending, parse, prompt
 
 
-def test_a_gap_after_a_turns_ending_shows_in_both_chat_protocols(stack, tmp_path):
+@pytest.mark.parametrize("is_fork", [False, True], ids=["the next turn", "a fork"])
+def test_a_gap_after_a_turns_ending_shows_in_both_chat_protocols(stack, tmp_path, is_fork):
     relay = stack.relay(redis := stack.redis(), archive=tmp_path.as_uri(), archive_after=0.1)
-    append(relay, "s", prompt("First"), chunk("whole"), ending())
+    first, second = append(relay, "s", prompt("First"))["turn"], prompt("Second")
+    append(relay, "s", chunk("whole"), ending())
+    if is_fork:
+        append(relay, "s", prompt("Abandoned"), chunk("elsewhere"), ending())
+        second["params"]["_meta"] = {"relay": {"parent": first}}
     wait_until_moved(redis, "s")
     relay.stop()
     relay = stack.relay(redis, archive=tmp_path.as_uri())
-    append(relay, "s", prompt("Second"), chunk("lost"), chunk("rest"), ending())
+    append(relay, "s", second, chunk("lost"), chunk("rest"), ending())
     redis.client.xtrim("relay:{s}:log", maxlen=2, approximate=False)
 
     events = parse(relay.http.post("/v1/ag-ui/any", json={"threadId": "s", "messages": []}).content)
