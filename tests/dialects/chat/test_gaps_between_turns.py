@@ -7,7 +7,8 @@ from tests.harness.streams import append, chunk, ending, parse, prompt
 
 
 @pytest.mark.parametrize("is_fork", [False, True], ids=["the next turn", "a fork"])
-def test_a_gap_after_a_turns_ending_shows_in_both_chat_protocols(stack, tmp_path, is_fork):
+@pytest.mark.parametrize("is_moved", [False, True], ids=["in Redis", "archived"])
+def test_a_gap_after_a_turns_ending_shows_in_both_chat_protocols(stack, tmp_path, is_fork, is_moved):
     relay = stack.relay(redis := stack.redis(), archive=tmp_path.as_uri(), archive_after=0.1)
     first, second = append(relay, "s", prompt("First"))["turn"], prompt("Second")
     append(relay, "s", chunk("whole"), ending())
@@ -19,6 +20,10 @@ def test_a_gap_after_a_turns_ending_shows_in_both_chat_protocols(stack, tmp_path
     relay = stack.relay(redis, archive=tmp_path.as_uri())
     append(relay, "s", second, chunk("lost"), chunk("rest"), ending())
     redis.client.xtrim("relay:{s}:log", maxlen=2, approximate=False)
+    if is_moved:
+        relay.stop()
+        relay = stack.relay(redis, archive=tmp_path.as_uri(), archive_after=0.1)
+        wait_until_moved(redis, "s")
 
     events = parse(relay.http.post("/v1/ag-ui/any", json={"threadId": "s", "messages": []}).content)
     [thread] = [each.json["messages"] for each in events if b'"MESSAGES_SNAPSHOT"' in each.data]
