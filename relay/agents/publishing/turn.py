@@ -149,4 +149,4 @@ def _fields(update: object) -> dict[str, Any]:
 def _checked(text: str) -> str:
     if not isinstance(text, str):
         raise RelayError("invalid_frame", f"text must be a str, not {type(text).__name__}")
-    return str.__str__(text)  # The encoder takes no subclass of str, such as the text of LangChain's chunks.
+    return str.__str__(text)  # This makes a plain str of a subclass, which the JSON encoder would refuse.

@@ -139,8 +139,8 @@ class TurnWriter:
         """Whether a busy writer has taken the text, to join it with more. If not, call `add_text`."""
         self._require_running()
         message = self.v2_fields.message if message_id is None else (kind, message_id)
-        goes_on = text and message == self._begun and message and message[0] == kind
-        return self._sender.hold(self.outbox, message if goes_on else None, text)
+        is_later_chunk = message is not None and message == self._begun and message[0] == kind
+        return self._sender.hold(self.outbox, message if text and is_later_chunk else None, text)
 
     async def add_text(self, kind: str, text: str, message_id: str | None = None) -> None:
         fields = {"sessionUpdate": kind, "content": {"type": "text", "text": text}}

@@ -104,8 +104,8 @@ class Chat:
         call.enter(session_of_chat(call, chat))
         self.session, self.pager = call.session, self._store.log.pager(call.session)
         self.resumed = parameters.last_event_id(call)
-        self._last_read: list[Session | None] = []
-        """What `state` has returned last, if it has been called."""
+        self._last_state: Session | UnsetType | None = UNSET
+        """What `state` has returned last. It is unset before the first call, and after a prompt."""
         self._started: Ack | None = None
         """The result of this request's prompt."""
 
@@ -119,7 +119,7 @@ class Chat:
             state = None
         if state and state.agent not in ("", self.agent) and not await self._may_change_pool(state):
             raise RelayError("exists", f"session {self.session!r} belongs to another agent")
-        self._last_read = [state]
+        self._last_state = state
         return state
 
     async def _may_change_pool(self, state: Session) -> bool:
@@ -215,7 +215,8 @@ class Chat:
         call = self.call
         if len(message.get("id", "")) > _MAX_ID_CHARS:
             raise RelayError("bad_request", f"a message's id may have {_MAX_ID_CHARS} characters")
-        before = self._last_read.pop() if self._last_read else await self.state()
+        before = await self.state() if self._last_state is UNSET else self._last_state
+        self._last_state = UNSET
         state = await self._join_pool(before)
         known = {"messageId": message.get("id"), "metadata": message.get("metadata"), **(kept or {})}
         self._started = await call.sessions.prompt(

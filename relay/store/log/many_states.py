@@ -27,6 +27,7 @@ _FIELDS = (
     *(b"metadata", b"config", b"usage", b"name", *_NEED_THE_SCRIPT),
 )
 _SUMMARY_FIELDS = _FIELDS[:-1]
+"""A summary leaves out `pending`, which is the last field and can be large."""
 _TURN_FIELDS = (
     b"format",
     b"length",

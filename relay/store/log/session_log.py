@@ -130,7 +130,7 @@ class SessionLog:
 
     async def update_list(self) -> None:
         """Bring the list of sessions up to date with this process's writes. Never raises."""
-        await self._writer.publish_events()
+        await self._writer.update_list()
 
     async def import_turns(
         self,

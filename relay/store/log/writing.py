@@ -112,14 +112,14 @@ class LogWriter:
             is_deleted = isinstance(operation, Delete)
             await self._notices.send(result.pool, result.notify, "deleted" if is_deleted else "turn", session)
         if not result.replayed and _changes_list_at_once(operation, result):
-            await self.publish_events()  # The caller may list the sessions next.
+            await self.update_list()  # The caller may list the sessions next.
         if result.large_reply:
             result.replies += await self._read_reply(session, *result.large_reply)
         if result.refused == "not_found" and self._install.archives:
             await self._install.require_whole(session)
         return result
 
-    async def publish_events(self) -> None:
+    async def update_list(self) -> None:
         await self._outbox.flush()
 
     async def _run_script(
