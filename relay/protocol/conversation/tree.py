@@ -6,7 +6,7 @@ cannot put it out of date. Between two forks lies a run of turns, each the paren
 """
 
 import math
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from typing import NamedTuple
 
 import msgspec
@@ -79,6 +79,12 @@ class Tree:
         forks = self.forks.starting_at(parent)
         unforked = [] if following is None or following in forks.parents else [following]
         return sorted([*unforked, *forks.children.get(parent, ())])
+
+    def last_fork_between(self, earlier: int, turn: int) -> int:
+        """0 if there is none."""
+        forks = self.forks.starting_at(earlier).turns
+        place = bisect_left(forks, turn)
+        return forks[place - 1] if place and forks[place - 1] > earlier else 0
 
     def has_forks_at(self, parent: int) -> bool:
         return parent in self.forks.starting_at(parent).children

@@ -241,12 +241,14 @@ class Chat:
         while any(each.id == ack.queued for each in state.details.queue):
             await asyncio.sleep(pause := min(pause * 1.3, 1))
             state = await self._store.log.summary(self.session)
-        turn = state.last_turn
-        while turn > ack.offset:
-            entry = await self.pager.entry(turn)
-            if entry and jsontext.loads(entry.frame).get("id") == ack.queued:
-                return turn
-            _, turn = await self.pager.before(turn)
+        for turn in await (await self.paths()).every_turn(since=ack.offset):
+            first = turn.entries[0]
+            if (
+                turn.has_start
+                and first.mark == turns.PROMPT
+                and jsontext.loads(first.frame).get("id") == ack.queued
+            ):
+                return turn.id
         raise refusal("not_queued", self.session)
 
     async def paths(self) -> Paths:

@@ -64,6 +64,8 @@ local function commit()
   state:set('trimmed', nil)
   require('log.folded').drop_before(state, through + 1, commands) -- The bucket has them now.
   if is_tail and not entries.first(log, '(' .. id) then
+    local trims = require('log.folded').trims(state, length) -- Without its length, the state would forget the last.
+    state:set('trims', trims > 0 and trims or nil)
     drop_log()
   else
     local trim = {'XTRIM', log, 'MINID', entries.id_of(through + 1)}

@@ -100,8 +100,8 @@ class ArchivedPages:
             for segment in set(self.segments[max(0, number - count) : number]) - self.unfolded:
                 self._cache.fetch_folded_turns(self._folder, segment)
         folded = await paced(found[place].unpack())
-        if place == 0 and number:
-            folded.previous = abs(self.segments[number - 1].turn)
+        if place == 0:  # The first segment follows an offset only if a trim has taken the entries before it.
+            folded.previous = abs(self.segments[number - 1].turn) if number else self.segments[0].after
         return folded
 
     async def all_folded(self, tail: int) -> list[FoldedTurn] | None:

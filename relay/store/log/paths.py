@@ -62,8 +62,11 @@ class Paths:
         return _revised([*await self._walk(self.tree.parent(last.id, last.previous), ALL_TURNS, last), last])
 
     async def before(self, turn: int, count: int = ALL_TURNS) -> list[FoldedTurn]:
-        """Up to `count` turns that lead to `turn`, which is not read itself."""
+        """Up to `count` turns that lead to `turn`, which is seldom read itself."""
         start = await self._start_of(turn)
+        if start is not self._turns.start_if_known(turn) and self._turns.is_archived(start.after):
+            # A gap may lie between the two turns. Only reading on from the archived one shows where it ends.
+            start = await self._turns.read(turn)
         return _revised(await self._walk(self.tree.parent(turn, start.previous), count, start))
 
     async def every_turn(self, since: int) -> list[FoldedTurn]:
@@ -72,9 +75,7 @@ class Paths:
         last, child = self.tree.latest, None
         while last >= since:
             child = self._turns.cached(last, child) or await self._turns.read(last, child, ALL_TURNS)
-            if not child.entries:
-                break
-            found.append(child)
+            found += [child] if child.entries else []
             last = child.previous
         if found:
             self._note_read(found[0])
@@ -97,7 +98,7 @@ class Paths:
         return turn <= self.tree.latest and await self._pager.has_turn(turn)
 
     async def parent_of(self, turn: int) -> int:
-        """0 for a first turn, and for one whose parent is trimmed."""
+        """0 for a first turn. After a trim, the parent may be a turn that the log no longer has."""
         return self.tree.parent(turn, (await self._start_of(turn)).previous)
 
     async def siblings_of(self, turn: FoldedTurn) -> list[int]:
@@ -114,9 +115,8 @@ class Paths:
         path: list[FoldedTurn] = []
         while last >= stop and len(path) < count:
             child = self._turns.cached(last, child) or await self._turns.read(last, child, count - len(path))
-            if not child.entries:
-                break
-            path.append(child)
+            # A turn that a trim has taken whole has no entries, and the turn before it then has the gap.
+            path += [child] if child.entries else []
             last = self.tree.parent(last, child.previous)
         if path:
             if count > 1 and stop == 1:

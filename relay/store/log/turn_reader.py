@@ -49,6 +49,9 @@ class TurnReader:
     def lacks_folded_segments(self) -> bool:
         return bool(self._archived and self._archived.unfolded)
 
+    def is_archived(self, position: Position) -> bool:
+        return 0 < position <= self._archived_through
+
     def cached(self, turn: int, child: FoldedTurn | None = None) -> FoldedTurn | None:
         """The turn, if this process has all of it. A turn that directly follows it shows where it ends."""
         if (known := self._cached.turns.get(turn)) is None:
@@ -115,14 +118,20 @@ class TurnReader:
 
     async def _start_of(self, turn: int, wanted: int) -> FoldedTurn:
         """The turn's beginning from the bucket, or else the turn with no entries."""
-        if 0 < turn <= self._archived_through and (
-            folded := await (await self._archived_pages()).folded_start(turn, wanted)
-        ):
-            return folded
-        if known := self.start_if_known(turn):
+        start = (
+            await (await self._archived_pages()).folded_start(turn, wanted)
+            if self.is_archived(turn)
+            else None
+        )
+        if not start and (known := self.start_if_known(turn)):
             return known
-        after, previous = await Pager(self._reader, self._session).before(turn) if turn else (0, 0)
-        return FoldedTurn(turn, previous, after, after)
+        if not start:
+            after, previous = await Pager(self._reader, self._session).before(turn) if turn else (0, 0)
+            # If no earlier turn is left, the last lost offset stands for them. The path then has a gap.
+            start = FoldedTurn(turn, previous or (int(after) if self.is_trimmed else 0), after, after)
+        # The turns just before this one may be gone. A fork among them still says where the path goes on.
+        start.previous = self._tree.last_fork_between(start.previous, turn) or start.previous
+        return start
 
     async def _extend(self, start: FoldedTurn, end: Position) -> FoldedTurn:
         is_fork = self._tree.parent(start.id, start.previous) != start.previous

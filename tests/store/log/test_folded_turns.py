@@ -3,10 +3,12 @@
 import contextlib
 import json
 import random
+import re
 
 import pytest
 
 from relay.protocol.errors import RelayError
+from relay.protocol.reads import cursors
 from relay.store.archive.mover import RedisBehind
 from relay.store.bucket import segments
 from tests.harness.archiving import Site, turn
@@ -104,6 +106,66 @@ async def test_folded_turns_equal_a_fresh_fold_of_the_log(stack, monkeypatch, se
         entries = await entries_of(site)
         last = rng.choice([abs(entries[-1].turn), *rng.sample(list(unfolded(entries)), 1)])
         assert await read_views(rng.choice(sites), last) == json.loads(views(fresh_path(entries, last)))
+    for site in sites:
+        await site.store.close()
+
+
+def text_of(entries):
+    """The label of each frame that has one, and a bar for each gap."""
+    return "".join(
+        "".join(re.findall(r"<\w+>", each.frame.decode())) if each.frame else "|" for each in entries
+    )
+
+
+async def offsets_left(site):
+    pager, cursor, left = site.store.log.pager("s"), 0, set()
+    while (page := await pager.read(cursor)).entries or cursors.check(cursor, page.extent) == "gap":
+        left |= {each.position for each in page.entries}
+        cursor = page.entries[-1].position if page.entries else page.extent.removed
+    return left
+
+
+@pytest.mark.parametrize("has_forks", [False, True], ids=["one branch", "forks"])
+@pytest.mark.parametrize("seed", [1, 2, 7, 9, 16, 25, 32, 40])
+async def test_after_trims_a_path_has_all_that_is_left_of_it_and_shows_each_gap(stack, seed, has_forks):
+    rng, redis, folder = random.Random(seed), stack.redis(), Folder(stack)
+    sites, unsent, written, paths_to = [Site(redis, folder) for _ in range(2)], [], {}, {0: []}
+
+    async def write(site, label):
+        nonlocal unsent
+        latest = parent = max(paths_to)
+        if not unsent:
+            unsent = [prompt(f"<q{label}>"), chunk(f"<a{label}>"), chunk(f"<b{label}>"), ending()]
+            known = await site.store.log.paths("s") if has_forks and latest and rng.random() < 0.3 else None
+            if known and await known.has_turn(chosen := rng.choice(list(paths_to))):
+                unsent[0]["params"]["_meta"] = {"relay": {"parent": (parent := chosen)}}
+        await site.append("s", *unsent[: (count := rng.randint(1, 4))])
+        unsent = unsent[count:]
+        for entry in (await site.store.log.pager("s").read(max(written, default=0))).entries:
+            written[entry.position] = entry
+            paths_to.setdefault(abs(entry.turn), list(paths_to[parent])).append(entry.position)
+
+    await write(sites[0], "")
+    for number in range(40):
+        site = rng.choice(sites)
+        for step in rng.choices(["write", "write", "write", "move", "trim"], k=rng.randint(1, 5)):
+            if step == "write":
+                await write(site, number)
+            elif step == "move" and seed % 3:
+                await site.move("s")
+            elif step == "trim":
+                redis.client.xtrim(LOG, maxlen=rng.randint(1, 6), approximate=False)
+        paths, left = await site.store.log.paths("s"), await offsets_left(site)
+        if rng.random() < 0.5:  # A worker reads the history of its turn in this way.
+            await paths.before(paths.tree.latest, rng.choice([1, 100]))
+        shown = "".join(text_of(each.entries) for each in await paths.through(paths.tree.latest))
+        wanted = "".join(text_of([written[at]]) if at in left else "|" for at in paths_to[max(paths_to)])
+        # A gap that has taken only another branch's turns may show too, since nothing says whose they were.
+        parts = [
+            "[|]+" if each[0] == "|" else each + "[|]*" * has_forks
+            for each in re.findall(r"[|]+|<\w+>", wanted)
+        ]
+        assert re.fullmatch("[|]*" * has_forks + "".join(parts), shown), (wanted, shown)
     for site in sites:
         await site.store.close()
 
