@@ -3,8 +3,8 @@ name: acp-relay
 description: "Resumable streams of AI agent output: ACP frames in Redis, out over SSE"
 type: application
 # The package, the image and the chart share one version.
-version: 0.2.0
-appVersion: 0.2.0
+version: 0.3.0
+appVersion: 0.3.0
 annotations:
   # FORMAT in relay/store/redis/keys.py. When it changes, an upgrade stops the old pods first.
   acp-relay/storage-format: "2"

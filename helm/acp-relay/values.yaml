@@ -5,7 +5,7 @@ fullnameOverride: ""
 # No image is published. Build deploy/Dockerfile, push it, and name it here.
 image:
   repository: acp-relay
-  # Without a tag, the chart's version. To pin a digest, write 0.2.0@sha256:….
+  # Without a tag, the chart's version. To pin a digest, write 0.3.0@sha256:….
   tag: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []

@@ -14,8 +14,9 @@ _Event = TypeVar("_Event", contravariant=True)
 class Dialect(Protocol[_Event]):
     """Turns a subscription's events into the bytes of one response.
 
-    The dialect writes whole SSE events, so it chooses their names and ids. It does not track the position in
-    the log: an event that needs a position carries one.
+    The dialect writes whole SSE events, so it chooses their names and ids. It does not decide what is read:
+    the subscription does, and each event carries its position. A dialect may still have state of its own. A
+    chat dialect, for example, knows its client's cursor, and drops the events that the client already has.
     """
 
     name: str
