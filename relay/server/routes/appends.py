@@ -1,6 +1,7 @@
 """The routes that append frames: to one session, or to many for a `Publisher` or a worker."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Annotated
 
@@ -14,12 +15,13 @@ from relay.protocol.turns import MarkedFrame
 from relay.protocol.writes import batches
 from relay.protocol.writes.appends import Ack, Writer
 from relay.protocol.writes.batched_appends import Append, AppendResult, AppendResults, Appends, parse_appends
-from relay.server.responses import json_response
+from relay.server.responses import FAILED, json_response
 from relay.server.routes import parameters, schemas, work
 from relay.server.routes.calls import Call
 from relay.server.routes.parameters import IDEMPOTENCY_KEY
 from relay.server.routes.router import JSON, WRITE_ERRORS, Returns, Router
 
+logger = logging.getLogger("relay.request")
 router = Router()
 
 _Frames = list[MarkedFrame]
@@ -152,8 +154,8 @@ def _parse_all(body: bytes, call: Call) -> tuple[Appends, list[_Frames | RelayEr
             frames = each.parse_frames(call.replica.limits, most)
             if may_name_subjects:
                 _require_own_subject(call, frames)
-        except RelayError as error:
-            parsed.append(error)
+        except Exception as error:
+            parsed.append(_as_refusal(call, each, error))
             continue
         parsed.append(frames)
         if (count := count + len(frames)) > most:
@@ -166,20 +168,32 @@ async def _append_all(
 ) -> Response:
     lease = call.replica.settings.lease
 
+    def refuse(each: Append, error: RelayError) -> AppendResult:
+        call.note_refusal(error, each.session_id[:200])
+        return AppendResult.refusal(error)
+
     async def append_one(each: Append, frames: _Frames | RelayError) -> AppendResult:
+        if isinstance(frames, RelayError):
+            return refuse(each, frames)
         try:
-            if isinstance(frames, RelayError):
-                raise frames
             storing = store(each, frames, each.as_writer(request.name, lease))
             return AppendResult.of(await _counted(call, storing, len(frames), len(each.frames)))
-        except RelayError as error:
-            call.note_refusal(error, each.session_id[:200])
-            return AppendResult.refusal(error)
+        except Exception as error:
+            return refuse(each, _as_refusal(call, each, error))
 
     results = asyncio.gather(*map(append_one, request.appends, parsed))
     # Once each append has queued its command for Redis, they need not wait for other requests to join them.
     asyncio.get_running_loop().call_soon(call.replica.store.log.send_gathered)
     return json_response(AppendResults(await results))
+
+
+def _as_refusal(call: Call, append: Append, error: Exception) -> RelayError:
+    """One request carries the turns of many users, so an unexpected error must fail only its own append."""
+    if isinstance(error, RelayError):
+        return error
+    facts = {"request_id": call.request_id, "session": append.session_id[:200]}
+    logger.error("An append failed", exc_info=error, extra={"facts": facts})
+    return FAILED
 
 
 async def _counted(call: Call, storing: Awaitable[Ack], frames: int, size: int) -> Ack:

@@ -3,9 +3,11 @@
 import asyncio
 import json
 
+import httpx
 import pytest
 
-from relay import Publisher
+from relay import Publisher, Settings, create_app
+from relay.protocol.writes.batched_appends import Append
 from tests.harness.credentials import SECRET, bearer
 from tests.harness.proxy import Proxy
 from tests.harness.streams import append_numbered, chunk, read, texts_of
@@ -36,6 +38,29 @@ def test_each_append_is_checked_and_refused_by_itself(stack, redis, session):
     assert redis.client.xlen(f"relay:{{{session}:a}}:log") == 1
     assert relay.http.post("/v1/frames", content=body).status_code == 401
     assert relay.http.post("/v1/frames", content=body, headers=bearer("read prompt admin")).status_code == 403
+
+
+@pytest.mark.parametrize("step", ["parse_frames", "as_writer"])
+async def test_a_bug_that_one_append_meets_fails_no_other(redis, session, step, monkeypatch, caplog):
+    real = getattr(Append, step)
+
+    def with_bug(append, *arguments):
+        if append.session_id.endswith(":b"):
+            raise KeyError("a secret")
+        return real(append, *arguments)
+
+    monkeypatch.setattr(Append, step, with_bug)
+    app = create_app(Settings(redis=redis.url))
+    body = {"appends": [one(f"{session}:{name}", chunk(name)) for name in "abc"]}
+    async with (
+        app.router.lifespan_context(app),
+        httpx.AsyncClient(transport=httpx.ASGITransport(app)) as http,
+    ):
+        response = await http.post("http://localhost/v1/frames", json=body)
+    codes = [each.get("error", {}).get("code") for each in response.json()["results"]]
+    assert codes == [None, "internal", None]
+    assert [redis.client.xlen(f"relay:{{{session}:{name}}}:log") for name in "abc"] == [1, 0, 1]
+    assert "a secret" in caplog.text and "a secret" not in response.text
 
 
 @pytest.mark.parametrize("count", [3, 2000])
