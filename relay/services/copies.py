@@ -15,6 +15,7 @@ from itertools import zip_longest
 from msgspec.structs import replace
 
 from relay.dialects.copies.turns import COPY_METHOD, TurnCopier, last_state_change
+from relay.dialects.copies.user_messages import UserRewrites
 from relay.pacing import Pacer, paced
 from relay.protocol import frames, turns
 from relay.protocol.conversation import placeholders
@@ -47,6 +48,7 @@ class _Path:
     """By turn and message, the turn and the position of the last whole message that has replaced it."""
     replacing: set[Position] = field(default_factory=set)
     """Of all such whole messages. The copy has the last one's content in the earlier turn."""
+    user_rewrites: UserRewrites = field(default_factory=UserRewrites)
     is_revised: bool = False
     last_state_change: int = 0
 
@@ -68,7 +70,7 @@ class Copy:
             path = await self._find_path(leaf)
             facts = (self._source, self._state.details.created, path.through, self._closed)
             later = [each.position for found in path.revisions.values() for each in found]
-            later += path.replacing
+            later += [*path.replacing, *path.user_rewrites.offsets]
             digest = hashlib.sha256(repr([facts, sorted(later)]).encode()).hexdigest()[:32]
             try:
                 async with contextlib.aclosing(self._store.loader.open(self._target)) as load:
@@ -89,6 +91,7 @@ class Copy:
                 for target, entry in reversed(turn.revisions):
                     path.revisions[target].append(entry)
                 mentions[turn.id] = await paced(mentions_in(turn.entries))
+                await paced(path.user_rewrites.read(turn))
                 if not leaf or turn.id <= leaf:
                     path.turn_ids.append(turn.id)
                     path.through = path.through or turn.last
@@ -101,12 +104,16 @@ class Copy:
             paths = await self._store.log.paths(self._source)
         path.turn_ids.reverse()
         await paced(_find_replacements(path, mentions))
+        await paced(path.user_rewrites.resolve())
+        path.is_revised |= bool(path.user_rewrites.offsets)
         path.revisions = defaultdict(list, {k: v for k, v in path.revisions.items() if not leaf or k <= leaf})
         return path
 
     async def _write_turns(self, load: SessionLoad, path: _Path) -> None:
         only_state_at = path.last_state_change if path.is_revised else 0
-        copier = TurnCopier(self._source, self._target, is_share=self._closed, only_state_at=only_state_at)
+        copier = TurnCopier(
+            self._source, self._target, path.user_rewrites, is_share=self._closed, only_state_at=only_state_at
+        )
         pacer = Pacer()
         for start in range(0, len(path.turn_ids), _TURNS_AT_ONCE):
             wanted = path.turn_ids[start : start + _TURNS_AT_ONCE]

@@ -292,6 +292,11 @@ async def test_a_copy_of_an_ag_ui_thread_loads_alike_and_goes_on(stack, site, se
         middle = {"type": f"{kind}_{'ARGS' if kind == 'TOOL_CALL' else 'CONTENT'}", **named, "delta": delta}
         return [{"type": f"{kind}_START", **named, **start}, middle, {"type": f"{kind}_END", **named}]
 
+    rewrites = {
+        "rename": lambda message: message | {"id": f"new {message['id']}"},
+        "drop": lambda message: None if CARD in message["content"] else message,
+    }
+
     def respond(body):
         if body["runId"] == "leak":
             events = [
@@ -320,6 +325,11 @@ async def test_a_copy_of_an_ag_ui_thread_loads_alike_and_goes_on(stack, site, se
                 {"type": "MESSAGES_SNAPSHOT", "messages": json.loads(kept)},
                 {"type": "STATE_SNAPSHOT", "snapshot": {"card": "hidden"}},
             ]
+        elif body["runId"] in rewrites:
+            messages = [rewrites[body["runId"]](each) for each in body["messages"]]
+            events = [{"type": "MESSAGES_SNAPSHOT", "messages": list(filter(None, messages))}]
+        elif body["runId"] == "confide":
+            events = []
         else:
             return ag_ui_runs.Run(body).events
         return [*events, {"type": "RUN_FINISHED"}]
@@ -330,7 +340,9 @@ async def test_a_copy_of_an_ag_ui_thread_loads_alike_and_goes_on(stack, site, se
         return [json.loads(line[6:]) for line in response.text.split("\n") if line.startswith("data: {")]
 
     async def send(chat, name):
-        await run(chat, name, [{"id": name, "role": "user", "content": name}])
+        said = {"content": f"Mine is {CARD}", "name": CARD, "metadata": {"card": CARD}}
+        message = {"id": name, "role": "user", **(said if name == "confide" else {"content": name})}
+        await run(chat, name, [message])
         await settled(chat)
 
     async def loaded(chat):
@@ -339,7 +351,8 @@ async def test_a_copy_of_an_ag_ui_thread_loads_alike_and_goes_on(stack, site, se
 
     async with canned.endpoint(respond) as (url, requests):
         start_worker(stack, site.redis, pool := new_pool(), [], ag_ui=url, archive=site.place.url)
-        stories = [["leak", "hide", "hide more"], *([f"{seed}{step}" for step in "abc"] for seed in SEEDS)]
+        stories = [["leak", "hide", "hide more"], ["confide", "hide", "rename", "hide more"]]
+        stories += [["confide", "hide", "drop"], *([f"{seed}{step}" for step in "abc"] for seed in SEEDS)]
         for number, story in enumerate(stories):
             chat = Chat(site, f"{session}-{number}", token())
             for name in story:

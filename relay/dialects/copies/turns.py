@@ -13,6 +13,7 @@ from relay.dialects.ag_ui.state import STATE_PATCH_META, State
 from relay.dialects.ai_sdk.recording import AI_SDK_META
 from relay.dialects.chat import page_tools
 from relay.dialects.copies.edits import Editor, Parsed
+from relay.dialects.copies.user_messages import UserRewrites
 from relay.dialects.openai.requests import OPENAI_META, SYSTEM_TEXTS
 from relay.protocol import files, frames, jsontext, subjects, turns
 from relay.protocol.conversation import ag_ui_frames
@@ -37,7 +38,9 @@ _OF_AN_ANSWER = (AG_UI_META, page_tools.RESULTS_META, "reason", "relay")
 class TurnCopier:
     """Is given the turns of one path, oldest first."""
 
-    def __init__(self, source: str, target: str, *, is_share: bool, only_state_at: int = 0) -> None:
+    def __init__(
+        self, source: str, target: str, rewrites: UserRewrites, *, is_share: bool, only_state_at: int = 0
+    ) -> None:
         """A share gets nothing that only an agent needs, such as AG-UI's state.
 
         With `only_state_at`, a fork gets just the state that the entry at that offset leaves. Earlier states
@@ -45,6 +48,7 @@ class TurnCopier:
         """
         self._source, self._target, self._is_share = source, target, is_share
         self._only_state_at, self._state, self._editor = only_state_at, State(), Editor()
+        self._rewrites = rewrites
 
     def entries(
         self, turn: FoldedTurn, later_revisions: Sequence[Entry], replacements: Sequence[Entry]
@@ -59,6 +63,7 @@ class TurnCopier:
                 before = copied[-1].turn if copied else turn.id
                 copied.append(Entry(entry.position, entry.frame, entry.turn or before, entry.mark))
             elif self._keeps_state_change(parsed):
+                self._rewrites.apply(turn.id, int(entry.position), parsed.frame)
                 copied.append(Entry(entry.position, self._frame(parsed), entry.turn, entry.mark))
             yield
         if not copied or int(copied[0].position) != turn.id or copied[0].mark == turns.HOLE:
