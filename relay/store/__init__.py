@@ -176,7 +176,7 @@ class Store:
         tasks |= {
             "rollout": self._rollout.run,
             "search": self.search.drop_unused_texts,
-            "pruning": lambda: self._jobs.index.run({"prune": self.index.prune}),
+            "pruning": lambda: self._jobs.index.run({"prune": self.index.prune, "unlist": self.index.unlist}),
         }
         return tasks | self.archive.replica_tasks()
 

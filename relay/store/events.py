@@ -29,6 +29,10 @@ class SessionDeleted(_Event, tag="session_deleted"):
     pass
 
 
+class SessionExpired(_Event, tag="session_expired"):
+    """Redis removes an expired session without notice, so the job `prune` reports this a moment later."""
+
+
 class TurnStarted(_Event, tag="turn_started"):
     turn: int
 
@@ -113,6 +117,7 @@ Event = (
     | SessionUpdated
     | SessionClosed
     | SessionDeleted
+    | SessionExpired
     | TurnStarted
     | FirstContent
     | TurnRetried
@@ -144,7 +149,7 @@ class Change(msgspec.Struct, omit_defaults=True, gc=False):
     @property
     def is_listed(self) -> bool:
         """Whether the list of sessions would show a difference."""
-        unlisted = FirstContent | FeedbackGiven | Action | FramesStored
+        unlisted = SessionExpired | FirstContent | FeedbackGiven | Action | FramesStored
         return any(not isinstance(event, unlisted) for event in self.events)
 
 

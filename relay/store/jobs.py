@@ -40,7 +40,8 @@ class Job(NamedTuple):
     - `recover SESSION GUARD` publishes the events that a writer has left in the outbox.
 
     The topic `index`:
-    - `prune SESSION` takes the session off the list, if it is gone.
+    - `prune SESSION` is due at the session's expiry. It does what `unlist` does, and reports the expiry.
+    - `unlist SESSION` takes the session off the list, if it is gone.
 
     The topic `archive`:
     - `move SESSION` moves what can be moved to the bucket.

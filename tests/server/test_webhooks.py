@@ -117,7 +117,7 @@ async def test_a_chat_gives_signed_events_with_nothing_that_was_said(stack, own_
         "request.opened": of_turn | {"offset": opened},
         "request.answered": of_turn | {"offset": answered},
         "turn.ended": of_turn | {"outcome": "end_turn", "subject": "ann", "usage": usage},
-        "session.deleted": {"sessionId": "ann:1"},
+        "session.deleted": {"sessionId": "ann:1", "expired": False},
     }
     assert all(
         list(each) == ["type", "timestamp", "data"] and each["timestamp"][-1] == "Z" for each in events
@@ -133,6 +133,20 @@ async def test_a_chat_gives_signed_events_with_nothing_that_was_said(stack, own_
     assert not [
         text for text in ("hush", "/hooks", f":{receiver.port}", SECRET[6:]) if text in relay.output()
     ]
+
+
+async def test_an_expired_session_is_reported_as_deleted_and_a_lost_one_is_not(install, receiver):
+    store = (await install.replica(retention=1)).store
+    await store.set_up()
+    await store.log.create("old", None, {}, ())
+    await store.lifecycle.publish(Publication(updated={"lost": 1}))  # Only the list has this session.
+    assert "lost" not in (await store.index.page(["*"], 10))[0]
+    await eventually(lambda: not install.redis.client.zcard("relay:{*}:updated"))
+
+    deleted = await eventually(
+        lambda: [each for each in receiver.taken() if each["type"] == "session.deleted"]
+    )
+    assert [each["data"] for each in deleted] == [{"sessionId": "old", "expired": True}]
 
 
 async def test_an_event_keeps_its_id_when_it_is_retried_or_published_twice(install, receiver):

@@ -37,8 +37,8 @@ def _describe(event: events.Event, agent: str | None) -> tuple[str, dict[str, ob
     match event:
         case events.SessionCreated():
             return "session.created", {"agent": agent}
-        case events.SessionDeleted():
-            return "session.deleted", {}
+        case events.SessionDeleted() | events.SessionExpired():
+            return "session.deleted", {"expired": isinstance(event, events.SessionExpired)}
         case events.TurnEnded():
             return "turn.ended", {
                 "agent": agent,

@@ -7,6 +7,7 @@ session that it gives is read afresh.
 import base64
 import contextlib
 import re
+import secrets
 import time
 from collections.abc import Sequence
 
@@ -15,6 +16,7 @@ import msgspec
 from relay.protocol.errors import RelayError
 from relay.protocol.names import can_match
 from relay.protocol.reads.entries import Session
+from relay.store.events import Change, SessionExpired, encode_change
 from relay.store.install.record import Install
 from relay.store.jobs import GRACE_SECONDS, Job
 from relay.store.lifecycle.outbox import EventOutbox
@@ -63,7 +65,7 @@ class SessionIndex:
                 elif not is_unlisted(state):
                     raise state
                 else:
-                    self._outbox.run_soon("index", Job("prune", name))
+                    self._outbox.run_soon("index", Job("unlist", name))
             if place is None or len(found) == limit:
                 break
         return found, encode_cursor(place)
@@ -100,15 +102,28 @@ class SessionIndex:
 
     async def prune(self, job: Job) -> float | None:
         """Redis removes an expired session's keys without notice, so this job runs at their expiry."""
+        return await self._remove_if_gone(job.session, has_expired=True)
+
+    async def unlist(self, job: Job) -> None:
+        """A listing has found the session missing. That is no proof of an expiry: a failover may be why."""
+        await self._remove_if_gone(job.session, has_expired=False)
+
+    async def _remove_if_gone(self, session: str, *, has_expired: bool) -> float | None:
+        """For a session that still exists, returns the seconds until it expires."""
         try:
-            return (await self._log.summary(job.session)).expires_in
+            return (await self._log.summary(session)).expires_in
         except RelayError as error:
             if error.code not in ("not_found", "deleted"):
                 raise
-            publication = Publication(removed=[job.session])
-            if error.code == "not_found":  # The session may have had no expiry when it got its files.
-                due_ms = int((time.time() + GRACE_SECONDS) * 1000)
-                publication.schedule("archive", Job("files", job.session), due_ms)
+            is_missing = error.code == "not_found"
+        publication, now_ms = Publication(removed=[session]), int(time.time() * 1000)
+        if is_missing:  # The session may have had no expiry when it got its files.
+            publication.schedule("archive", Job("files", session), now_ms + int(GRACE_SECONDS * 1000))
+        if is_missing and has_expired:
+            change = Change(now_ms, [SessionExpired()])
+            publication.add_change(
+                secrets.token_hex(8), session, encode_change(change), change, is_audited=True
+            )
         await self._lifecycle.publish(publication)
         return None
 
