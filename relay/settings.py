@@ -56,265 +56,309 @@ class Settings:
     """A relay's or a writer's configuration. Raises ValueError, naming the flag, for a bad value."""
 
     redis: str = _setting(
-        "", "redis", "Redis to use. Without it, the embedded one in the data folder.", "URL", secret=True)
+        "", "redis", "URL of the Redis to use. Without it, the relay uses an embedded Redis in the data "
+        "folder.", "URL", secret=True)
     redis_password: str = _setting(
-        "", "redis", "Redis password, if the URL has none.", "TEXT", secret=True)
+        "", "redis", "Password for Redis, if the URL has none.", "TEXT", secret=True)
     redis_password_file: str = _setting(
-        "", "redis", "File that holds the Redis password. It is read again while running.", "FILE")
+        "", "redis", "File that holds the password for Redis. A change to the file needs no restart.", "FILE")
     sentinel_username: str = _setting(
-        "", "redis", "User on the Sentinels themselves.", "NAME")
+        "", "redis", "User name for the Sentinels themselves, as opposed to the Redis nodes.", "NAME")
     sentinel_password: str = _setting(
-        "", "redis", "Password of the Sentinels themselves.", "TEXT", secret=True)
+        "", "redis", "Password for the Sentinels themselves.", "TEXT", secret=True)
     sentinel_password_file: str = _setting(
-        "", "redis", "File that holds the Sentinels' password.", "FILE")
+        "", "redis", "File that holds the password for the Sentinels.", "FILE")
     redis_timeout: float = _setting(
-        5.0, "redis", "Silence after which a Redis connection counts as dead.", "SECONDS")
+        5.0, "redis", "How long Redis may stay silent before its connection counts as dead.", "SECONDS")
     min_replicas: int | None = _setting(
-        None, "redis", "A write waits for every Redis replica that is in sync. With this, it is also refused "
-        "unless so many have it. 0 turns all waiting off.", "N", kind=int, least=0)
+        None, "redis", "Refuse a write unless this many Redis replicas have it. By default, a write waits "
+        "for every Redis replica that is in sync, and goes ahead if none is. With 0, writes never wait, and "
+        "a failover can lose them.", "N", kind=int, least=0)
     prefix: str = _setting(
-        "relay", "redis", "First part of every Redis key.", "TEXT")
+        "relay", "redis", "First part of the name of every Redis key.", "TEXT")
     data_dir: str = _setting(
-        "", "redis", "Folder of the embedded Redis. Without it, acp-relay in your data folder.", "DIR")
+        "", "redis", "The data folder, where the embedded Redis keeps its files. By default, acp-relay in "
+        "your user's data directory.", "DIR")
 
     retention: float | None = _setting(
-        None, "policy", "How long a session is kept after its last append. A replica stores this for the "
-        "whole install. Without it the stored value stays, which at first is forever.", "SECONDS|forever",
-        kind=float, no_limit=("forever",))
+        None, "policy", "Erase a session this long after its last append. A replica stores the value in "
+        "Redis for the whole install. Without this setting the stored value stays, which at first is "
+        "forever.", "SECONDS|forever", kind=float, no_limit=("forever",))
     max_frames: float | None = _setting(
-        None, "policy", "Newest frames that a session keeps in Redis. It is stored like --retention, and at "
-        "first is unlimited.", "N|unlimited", kind=int, no_limit=("unlimited", "forever"))
+        None, "policy", "How many of a session's newest frames Redis keeps. Without an archive, older frames "
+        "are lost. The value is stored like --retention, and at first is unlimited.", "N|unlimited", kind=int,
+        no_limit=("unlimited", "forever"))
 
     max_frame_bytes: int = _setting(
-        16 * MIB, "log", "Largest frame.", "BYTES")
+        16 * MIB, "log", "Maximum size of one frame.", "BYTES")
     max_depth: int = _setting(
-        128, "log", "Deepest nesting of objects and arrays in a frame.", "N", least=8, most=500)
+        128, "log", "Maximum nesting of objects and arrays in a frame.", "N", least=8, most=500)
     lease: float = _setting(
-        15.0, "log", "How long a Publisher holds its turn without renewing.", "SECONDS", most=86400)
+        15.0, "log", "How long a worker or a Publisher may go without renewing its turn before it counts as "
+        "lost.", "SECONDS", most=86400)
     turn_timeout: float = _setting(
-        600.0, "log", "How long a turn without a lease may go without an append.", "SECONDS")
+        600.0, "log", "How long a writer with no lease, such as a plain HTTP client, may stay silent before "
+        "its turn is ended.", "SECONDS")
     cancel_timeout: float = _setting(
-        30.0, "log", "How long a turn may run on after a cancel.", "SECONDS")
+        30.0, "log", "How long an agent has to stop after a cancel, before its turn is ended for it.",
+        "SECONDS")
 
     archive: str = _setting(
-        "", "archiving", "Bucket or folder for older entries: file://, s3://, gs:// or az://. Without it, "
-        "the embedded Redis uses archive in the data folder.", "URL")
+        "", "archiving", "Bucket or folder for older frames and uploaded files: file://, s3://, gs:// or "
+        "az://. With the embedded Redis, the default is the folder archive in the data folder.", "URL")
     archive_after: float = _setting(
-        300.0, "archiving", "How long a session is idle before it moves there.", "SECONDS")
+        300.0, "archiving", "How long a session must be idle before its frames move to the archive.",
+        "SECONDS")
 
     url: str = _setting(
-        "", "client", f"Relay to talk to. Without it, {LOCAL_URL}.", "URL")
+        "", "client", f"URL of the relay to call. The relay on this machine is {LOCAL_URL}.", "URL")
     token: str = _setting(
-        "", "client", "Token or worker key to show the relay.", "TEXT", secret=True)
+        "", "client", "Token or worker key to send to the relay.", "TEXT", secret=True)
     token_file: str = _setting(
-        "", "client", "File whose first line is the token. It is read again when that is refused.", "FILE")
+        "", "client", "File whose first line is the token. The file is read again when the relay refuses the "
+        "token.", "FILE")
 
     publish_timeout: float | None = _setting(
-        None, "publisher", "How long a writer retries before it gives frames up. Without it, until it is "
-        "closed.", "SECONDS", kind=float)
+        None, "publisher", "How long a writer keeps retrying in an outage before it gives frames up. By "
+        "default it retries until it is closed.", "SECONDS", kind=float)
     publish_buffer_bytes: int = _setting(
-        32 * MIB, "publisher", "Unacknowledged frames that a writer holds. It keeps as many "
-        "acknowledged ones, to repair a failover.", "BYTES")
+        32 * MIB, "publisher", "Size of a writer's buffer for frames that are not yet stored. The writer "
+        "also keeps this much of its stored frames, to send again if a failover loses them.", "BYTES")
     join_text: bool = _setting(
-        True, "publisher", "While a writer is busy, join a message's tokens of up to 50 ms into one frame.")
+        True, "publisher", "When a writer is busy, join up to 50 ms of a message's tokens into one frame.")
 
     host: str = _setting(
         "127.0.0.1", "server", "Address to listen on.", "ADDRESS")
     # Kubernetes fills RELAY_PORT and RELAY_METRICS_PORT for Services of those names.
     port: int = _setting(
-        8750, "server", "Port to listen on; 0 picks a free one.", "PORT",
-        env="RELAY_LISTEN_PORT", least=0, most=65535)
+        8750, "server", "Port to listen on. With 0, a free port is picked.", "PORT", env="RELAY_LISTEN_PORT",
+        least=0, most=65535)
     metrics_port: int = _setting(
-        0, "server", "Serve /metrics on this port alone; 0 keeps it on the main one.", "PORT",
-        env="RELAY_METRICS_LISTEN_PORT", least=0, most=65535)
+        0, "server", "Serve /metrics on this port only. With 0, a replica serves /metrics on its main port, "
+        "and a worker serves no metrics.", "PORT", env="RELAY_METRICS_LISTEN_PORT", least=0, most=65535)
     heartbeat: float = _setting(
-        15.0, "server", "How often a stream gets a heartbeat.", "SECONDS")
+        15.0, "server", "Time between the heartbeats that keep a stream's connection open.", "SECONDS")
     queue_timeout: float = _setting(
-        60.0, "server", "How long a prompt waits for a worker.", "SECONDS")
+        60.0, "server", "How long a prompt waits for a worker before its turn ends as no_worker.", "SECONDS")
     pool: tuple[str, ...] = _setting(
-        (), "server", "Pool that exists even with no worker, and how long its prompts wait for one.",
-        "NAME[=SECONDS]")
+        (), "server", "Declare a pool, so that it takes chats even while it has no worker. SECONDS replaces "
+        "--queue-timeout for this pool.", "NAME[=SECONDS]")
     import_from_clients: tuple[str, ...] = _setting(
-        (), "server", "Pool whose new chats may begin with the earlier messages that a client sends. Its "
-        "agent then sees a history that the client has written.", "POOL")
+        (), "server", "Let a client begin a new chat in this pool with earlier messages. The agent then sees "
+        "a history that the client has written.", "POOL")
     drain_delay: float = _setting(
-        2.0, "server", "How long a replica keeps serving, unready, after SIGTERM.", "SECONDS", least=0)
+        2.0, "server", "How long a replica keeps serving after SIGTERM, while /readyz tells the load "
+        "balancer that it is stopping.", "SECONDS", least=0)
     drain_seconds: float = _setting(
-        10.0, "server", "Time over which it then closes its streams.", "SECONDS", least=0)
+        10.0, "server", "After that delay, the time over which the replica closes its streams.", "SECONDS",
+        least=0)
     viewer: bool = _setting(
         True, "server", "Serve the viewer at /.")
     audit: bool = _setting(
-        True, "server", "Log a JSON line for what each caller does, and for each turn that ends.")
+        True, "server", "Log an audit record: a JSON line for each caller's action, and for each turn that "
+        "ends.")
     audit_titles: bool = _setting(
-        False, "server", "Put the titles of approved tools in the audit record. A title can quote a command, "
-        "with its secrets.")
+        False, "server", "Put the titles of approved tool calls in the audit record. A title can quote a "
+        "command, with any secrets in that command.")
 
     webhook: str = _setting(
-        "", "webhooks", "Where to post each event, such as the end of a turn.", "URL", secret=True)
+        "", "webhooks", "URL to which the relay posts events, such as the end of a turn.", "URL", secret=True)
     webhook_secret: tuple[str, ...] = _setting(
-        (), "webhooks", "Secret that signs them: whsec_ and the base64 of 24 bytes or more. All sign.",
-        "TEXT", secret=True)
+        (), "webhooks", "Secret for signing webhooks: whsec_ followed by the base64 of 24 bytes or more. If "
+        "you give several, each adds a signature.", "TEXT", secret=True)
     webhook_secret_file: str = _setting(
-        "", "webhooks", "File of such secrets, one a line. It is read again while running.", "FILE")
+        "", "webhooks", "File of webhook secrets, one on each line. A change to the file needs no restart.",
+        "FILE")
     webhook_timeout: float = _setting(
-        15.0, "webhooks", "Time that the receiver has to answer.", "SECONDS", most=300)
+        15.0, "webhooks", "How long the receiver has to answer a webhook.", "SECONDS", most=300)
     max_webhook_requests: int = _setting(
-        32, "webhooks", "Most requests that a replica has open to the receiver.", "N", most=1000)
+        32, "webhooks", "Maximum number of requests that one replica has open to the receiver.", "N",
+        most=1000)
     max_webhook_backlog: int | None = _setting(
-        None, "webhooks", "Most webhooks that wait in Redis. Beyond that the oldest are given up. Without "
-        "it, about as many as fill a tenth of Redis's maxmemory, up to a million.", "N", kind=int)
+        None, "webhooks", "Maximum number of webhooks that wait in Redis. Beyond that, the oldest are "
+        "dropped. The default is about as many as fill a tenth of Redis's maxmemory, up to a million.", "N",
+        kind=int)
 
     allow_anonymous: bool = _setting(
-        False, "access", "Serve other hosts than this one with no credentials configured.")
+        False, "access", "Let a relay with no credentials serve other machines. Anyone who can reach the "
+        "relay can then read and change every session.")
     cors_origin: tuple[str, ...] = _setting(
-        (), "access", "Web origin that may call the relay, or *.", "ORIGIN")
+        (), "access", "Origin of a web page that may call the relay, such as https://app.example.com, or * "
+        "for any.", "ORIGIN")
     jwks_url: str = _setting(
-        "", "access", "Where the public keys that sign tokens are published.", "URL")
+        "", "access", "URL at which your identity provider publishes the public keys for its tokens.", "URL")
     access_keys: str = _setting(
-        "", "access", "JSON list of DataWorks access keys.", "FILE")
+        "", "access", "JSON file with a list of access keys for the DataWorks API.", "FILE")
     worker_keys: str = _setting(
-        "", "access", "Folder of workers' keys: a file for each pool, named after it, with one key a line. "
-        "It is read again while running.", "DIR")
+        "", "access", "Folder of workers' keys. It has a file for each pool, named after the pool, with one "
+        "key on each line. A change to the folder needs no restart.", "DIR")
 
     jwt_secret: tuple[str, ...] = _setting(
-        (), "tokens", "HS256 secret of 32 bytes or more. The first signs; all verify.", "TEXT", secret=True)
+        (), "tokens", "Shared secret for HS256 tokens, of 32 bytes or more. If you give several, the first "
+        "signs new tokens, and all are accepted.", "TEXT", secret=True)
     jwt_secret_file: str = _setting(
-        "", "tokens", "File of such secrets, one a line.", "FILE")
+        "", "tokens", "File of shared secrets for tokens, one on each line.", "FILE")
     jwt_issuer: str = _setting(
-        "", "tokens", "The iss claim that a token must have.", "TEXT")
+        "", "tokens", "Accept only tokens whose iss claim has this value.", "TEXT")
     jwt_audience: str = _setting(
-        "", "tokens", "The aud claim that a token must have.", "TEXT")
+        "", "tokens", "Accept only tokens whose aud claim names this value.", "TEXT")
     jwt_scope_claim: tuple[str, ...] = _setting(
-        (), "claims", "Claim that holds a token's scopes, in place of scope.", "NAME")
+        (), "claims", "Read a token's scopes from this claim, in place of the claim scope.", "NAME")
     jwt_scope_prefix: str = _setting(
-        "", "claims", "What each scope begins with. Scopes without it do not count.", "TEXT")
+        "", "claims", "Count only the scopes that begin with this text, and remove the text from them.",
+        "TEXT")
     jwt_default_scope: tuple[str, ...] = _setting(
-        (), "claims", "Scope of a token that has none, such as read or prompt.", "SCOPE")
+        (), "claims", "Give this scope, such as read or prompt, to a token that has none of the relay's "
+        "scopes.", "SCOPE")
     jwt_sessions_claim: str = _setting(
-        "sessions", "claims", "Claim that lists a token's sessions.", "NAME")
+        "sessions", "claims", "Read the list of sessions that a token may use from this claim.", "NAME")
     jwt_sessions: str = _setting(
-        "", "claims", "Sessions of a token that lacks that claim, such as {sub}:*.", "TEMPLATE")
+        "", "claims", "The sessions that a token may use if it lacks the sessions claim, as a template such "
+        "as {sub}:*.", "TEMPLATE")
     jwt_pass_claim: tuple[str, ...] = _setting(
-        (), "claims", "Claim of a prompt's token that its endpoint or Python function is given.", "NAME")
+        (), "claims", "Pass this claim of the user's token to the endpoint or the Python function that "
+        "answers the user's prompt.", "NAME")
 
     max_body_bytes: int = _setting(
-        32 * MIB, "limits", "Largest request body.", "BYTES")
+        32 * MIB, "limits", "Maximum size of a request's body.", "BYTES")
     max_file_bytes: int = _setting(
-        50 * MIB, "limits", "Largest uploaded file. The files of one prompt may have twice this.", "BYTES")
+        50 * MIB, "limits", "Maximum size of an uploaded file. All files of one prompt together may have "
+        "twice this size.", "BYTES")
     max_session_file_bytes: int = _setting(
-        1024 * MIB, "limits", "Most that the files of one session may have together.", "BYTES")
+        1024 * MIB, "limits", "Maximum total size of one session's files.", "BYTES")
     max_batch_frames: int = _setting(
-        10_000, "limits", "Most frames in one request.", "N")
+        10_000, "limits", "Maximum number of frames in one request.", "N")
     max_header_bytes: int = _setting(
-        32 * KIB, "limits", "Largest request line plus headers.", "BYTES")
+        32 * KIB, "limits", "Maximum size of a request's first line and headers together.", "BYTES")
     header_timeout: float = _setting(
-        10.0, "limits", "Time a client has to send its headers.", "SECONDS")
+        10.0, "limits", "How long a client has to send a request's headers.", "SECONDS")
     body_timeout: float = _setting(
-        60.0, "limits", "Time a client has to send its body.", "SECONDS")
+        60.0, "limits", "How long a client has to send a request's body.", "SECONDS")
     max_streams: int = _setting(
-        20_000, "limits", "Most open streams on a replica.", "N")
+        20_000, "limits", "Maximum number of open streams on one replica.", "N")
     max_streams_per_subject: int = _setting(
-        200, "limits", "Most open streams on a replica for one token subject.", "N")
+        200, "limits", "Maximum number of open streams on one replica for one subject, which is a token's "
+        "sub claim.", "N")
     stall_timeout: float = _setting(
-        60.0, "limits", "How long a reader that takes nothing keeps its socket.", "SECONDS")
+        60.0, "limits", "How long a reader may accept no data before the relay closes its connection.",
+        "SECONDS")
     max_buffered_bytes: int = _setting(
-        128 * MIB, "limits", "Memory for request bodies, and as much again for output that readers "
-        "have not taken.", "BYTES")
+        128 * MIB, "limits", "Memory that a replica may use for request bodies. It may use as much again for "
+        "output that readers have not yet accepted.", "BYTES")
     max_prompts_per_minute: int = _setting(
-        60, "limits", "Most prompts from one token subject, across replicas.", "N")
+        60, "limits", "Maximum number of prompts from one subject in a minute, counted across all replicas.",
+        "N")
     max_turns_per_subject: int = _setting(
-        0, "limits", "Most sessions in which one subject has turns at once, across replicas; 0 for any.",
-        "N", least=0)
+        0, "limits", "Maximum number of sessions in which one subject has turns at the same time, counted "
+        "across all replicas. 0 means no limit.", "N", least=0)
 
     max_turns: int = _setting(
-        8, "worker", "Most turns that a worker runs at once.", "N")
+        8, "worker", "Maximum number of turns that one worker runs at the same time.", "N")
     max_waiting_turns: int = _setting(
-        1000, "worker", "Most turns that wait on a worker for a person, on top of those.", "N", least=0)
+        1000, "worker", "Maximum number of turns that one worker holds while they wait for a person. These "
+        "do not count toward --max-turns.", "N", least=0)
     max_agents: int = _setting(
-        32, "worker", "Most agent processes that a worker keeps.", "N")
+        32, "worker", "Maximum number of stdio agent processes that one worker keeps.", "N")
     idle_timeout: float = _setting(
-        900.0, "worker", "How long an idle session keeps its agent process.", "SECONDS")
+        900.0, "worker", "How long a session may be idle before the worker stops its stdio agent's process.",
+        "SECONDS")
     max_turn_seconds: float = _setting(
-        7200.0, "worker", "Longest that workers run a turn. Suspended time does not count.", "SECONDS")
+        7200.0, "worker", "How long a turn may run before it ends as turn_timeout. The time for which it is "
+        "suspended does not count.", "SECONDS")
     permission_timeout: float = _setting(
-        1800.0, "worker", "How long a turn waits for the answer to a request.", "SECONDS")
+        1800.0, "worker", "How long a person has to answer the agent's request for permission or input.",
+        "SECONDS")
     retries: int | None = _setting(
-        None, "worker", "How often another worker takes over a turn whose worker was lost. What was running "
-        "then runs again. Without it, 2 with --openai and otherwise 0.", "N", kind=int, least=0, most=100)
+        None, "worker", "How many times another worker may take over a turn whose worker was lost. The work "
+        "that was running then runs again. The default is 2 with --openai, and otherwise 0.", "N", kind=int,
+        least=0, most=100)
     worker_drain_seconds: float | None = _setting(
-        None, "worker", "How long running turns may go on after SIGTERM. Without it, as long as a turn may "
-        "run.", "SECONDS", kind=float, least=0)
+        None, "worker", "How long a worker lets its running turns go on after SIGTERM. By default, for as "
+        "long as a turn may run.", "SECONDS", kind=float, least=0)
     work_dir: str = _setting(
-        "", "worker", "Where each session gets its folder. Without it, work in the data folder.", "DIR")
+        "", "worker", "Folder in which each session of a stdio agent gets its own folder. By default, work "
+        "in the data folder.", "DIR")
     mcp_servers: str = _setting(
-        "", "worker", "JSON list of the MCP servers that every session gets, in ACP's form.", "FILE")
+        "", "worker", "JSON file with a list of MCP servers, in ACP's form, which every session of a stdio "
+        "agent gets.", "FILE")
     acp_version: int = _setting(
-        1, "worker", "ACP version to ask the agent for. Version 2 is a preview.", "N", least=1, most=2)
+        1, "worker", "ACP version to ask a stdio agent for. Version 2 is a preview.", "N", least=1, most=2)
     auth_method: str = _setting(
-        "", "worker", "How a stdio agent signs in, if it wants to and offers several ways.", "ID")
+        "", "worker", "Sign-in method to choose if a stdio agent wants to sign in and offers several "
+        "methods.", "ID")
     config: tuple[str, ...] = _setting(
-        (), "worker", "Value of an agent's option, unless a session has chosen another.", "ID=VALUE")
+        (), "worker", "Default value for one of the agent's options, such as model=NAME. A session may "
+        "choose another value.", "ID=VALUE")
     allow_config: tuple[str, ...] = _setting(
-        (), "worker", "Option, or one value of it, that clients may choose. Without it, only the model "
-        "and the thought level.", "ID[=VALUE]")
+        (), "worker", "Let clients set this option of the agent, or set it to this one value. By default, "
+        "clients may choose only the model and the thought level.", "ID[=VALUE]")
     approve: tuple[str, ...] = _setting(
-        (), "worker", "Kind of tool, such as read, that is allowed without a person; or all.", "KIND")
+        (), "worker", "Approve a stdio agent's tool calls of this kind, such as read, without asking a "
+        "person. Give all for every kind.", "KIND")
     setup: str = _setting(
-        "", "worker", "Shell command to run unconfined in a session's new folder, with its HOME, before its "
-        "agent.", "COMMAND")
+        "", "worker", "Shell command that prepares a session's new folder before its agent starts. The "
+        "command runs outside the sandbox, with the session's HOME.", "COMMAND")
     setup_timeout: float = _setting(
-        300.0, "worker", "How long that command may take.", "SECONDS")
+        300.0, "worker", "How long the --setup command may take.", "SECONDS")
     remove_folders: bool = _setting(
-        True, "worker", "Remove a session's folder and home once the session is deleted or has expired.")
+        True, "worker", "Remove a session's folder and home when the session is deleted or expires.")
     sandbox: bool = _setting(
-        True, "worker", "Confine each stdio agent to its session's folder and a home of its own.")
+        True, "worker", "Confine each stdio agent to its session's folder and a home of its own. This needs "
+        "Linux.")
     share: tuple[str, ...] = _setting(
-        (), "worker", "File or folder that every confined agent may read and write.", "PATH")
+        (), "worker", "File or folder that every sandboxed agent may read and write.", "PATH")
     share_read_only: tuple[str, ...] = _setting(
-        (), "worker", "File or folder that every confined agent may read, such as one in the worker's home.",
+        (), "worker", "File or folder that every sandboxed agent may read, such as one in the worker's home.",
         "PATH")
     ag_ui: str = _setting(
-        "", "worker", "AG-UI endpoint to run in place of a stdio agent.", "URL", secret=True)
+        "", "worker", "Use the AG-UI endpoint at this URL as the agent.", "URL", secret=True)
     ag_ui_headers: str = _setting(
-        "", "worker", "Headers for that endpoint, as `Name: value`, one a line.", "TEXT", secret=True)
+        "", "worker", "Headers to send to the AG-UI endpoint, as `Name: value`, one on each line.", "TEXT",
+        secret=True)
     ag_ui_headers_file: str = _setting(
-        "", "worker", "File that holds those headers.", "FILE")
+        "", "worker", "File that holds the headers for the AG-UI endpoint.", "FILE")
     ai_sdk: str = _setting(
-        "", "worker", "AI SDK route to run in place of a stdio agent.", "URL", secret=True)
+        "", "worker", "Use the AI SDK route at this URL as the agent.", "URL", secret=True)
     ai_sdk_headers: str = _setting(
-        "", "worker", "Headers for that route, as `Name: value`, one a line.", "TEXT", secret=True)
+        "", "worker", "Headers to send to the AI SDK route, as `Name: value`, one on each line.", "TEXT",
+        secret=True)
     ai_sdk_headers_file: str = _setting(
-        "", "worker", "File that holds those headers.", "FILE")
+        "", "worker", "File that holds the headers for the AI SDK route.", "FILE")
     history_turns: int | None = _setting(
-        None, "worker", "Most earlier turns that an endpoint is given. By default it gets them all.", "N",
-        kind=int, least=0)
+        None, "worker", "Maximum number of earlier turns that an endpoint or a model is sent with each "
+        "prompt. By default there is no such limit.", "N", kind=int, least=0)
 
     openai: str = _setting(
-        "", "model", "Base URL of a Chat Completions server, whose models are the agent.", "URL", secret=True)
+        "", "model", "Use the models of the Chat Completions server at this base URL as the agent.", "URL",
+        secret=True)
     openai_api_key: str = _setting(
-        "", "model", "Key for that server.", "KEY", secret=True, env="OPENAI_API_KEY")
+        "", "model", "API key for the model's server.", "KEY", secret=True, env="OPENAI_API_KEY")
     openai_api_key_file: str = _setting(
-        "", "model", "File that holds that key. It wins over the variable.", "FILE")
+        "", "model", "File that holds the API key. The file wins over OPENAI_API_KEY.", "FILE")
     openai_headers: str = _setting(
-        "", "model", "More headers for that server, as `Name: value`, one a line.", "TEXT", secret=True)
+        "", "model", "Further headers to send to the model's server, as `Name: value`, one on each line.",
+        "TEXT", secret=True)
     openai_headers_file: str = _setting(
-        "", "model", "File that holds those headers.", "FILE")
+        "", "model", "File that holds the further headers for the model's server.", "FILE")
     openai_identity: bool = _setting(
-        False, "model", "Tell that server who is asking, in the Relay-* headers.")
+        False, "model", "Tell the model's server which user and session each request is for, in the Relay-* "
+        "headers.")
     openai_image_urls: bool = _setting(
-        False, "model", "Pass on an image's URL, so that any user can have that server fetch an address.")
+        False, "model", "Pass the URLs of images in prompts on to the model's server. Any user can then make "
+        "that server fetch an address.")
     instructions: str = _setting(
-        "", "model", "The model's system prompt.", "TEXT")
+        "", "model", "System prompt for the model.", "TEXT")
     instructions_file: str = _setting(
-        "", "model", "File that holds that prompt.", "FILE")
+        "", "model", "File that holds the system prompt for the model.", "FILE")
     context_tokens: int | None = _setting(
-        None, "model", "Size of the model's context. Without it, what the server says or refuses.", "N",
-        kind=int, least=1)
+        None, "model", "Size of the model's context window, in tokens. By default, the worker learns the "
+        "size from what the server reports or refuses.", "N", kind=int, least=1)
 
     log_format: str = _setting(
-        "text", "logging", "Logs for people or as JSON Lines.", choices=("text", "json"))
+        "text", "logging", "Write logs as text for people, or as JSON Lines.", choices=("text", "json"))
     log_level: str = _setting(
-        "info", "logging", "Least severe level to log.", choices=("debug", "info", "warning", "error"))
+        "info", "logging", "Log only messages of this level and above.",
+        choices=("debug", "info", "warning", "error"))
     # fmt: on
 
     def __post_init__(self) -> None:
