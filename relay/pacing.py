@@ -4,7 +4,7 @@ import asyncio
 import time
 from typing import TypeVar
 
-from relay.protocol.steps import Steps
+from relay.protocol.pausable import Pausable
 
 _SLICE_SECONDS = 0.003
 
@@ -26,11 +26,11 @@ class Pacer:
         self._pause_at = time.monotonic() + _SLICE_SECONDS
 
 
-async def paced(steps: Steps[_Result]) -> _Result:
+async def paced(work: Pausable[_Result]) -> _Result:
     pacer = Pacer()
     while True:
         try:
-            next(steps)
+            next(work)
         except StopIteration as done:
             result: _Result = done.value
             return result

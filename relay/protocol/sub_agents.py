@@ -14,7 +14,7 @@ import msgspec
 
 from relay.protocol import frames, jsontext, turns
 from relay.protocol.jsontext import member
-from relay.protocol.steps import Steps
+from relay.protocol.pausable import Pausable
 from relay.protocol.turns import MarkedFrame
 
 MAX_KNOWN = 1000
@@ -46,7 +46,7 @@ class SubAgents:
             self.known = f"{self.known}{_hash(child)} "[-MAX_KNOWN * (_HASH_CHARS + 1) :]
         return frame
 
-    def attribute_all(self, batch: Sequence[MarkedFrame]) -> Steps[list[MarkedFrame]]:
+    def attribute_all(self, batch: Sequence[MarkedFrame]) -> Pausable[list[MarkedFrame]]:
         attributed = []
         for frame in batch:
             attributed.append(self.attribute(frame))

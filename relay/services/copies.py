@@ -25,8 +25,8 @@ from relay.protocol.conversation.revisions import Revision
 from relay.protocol.conversation.tree import Tree
 from relay.protocol.errors import RelayError
 from relay.protocol.offsets import Position
+from relay.protocol.pausable import Pausable
 from relay.protocol.reads.entries import Entry, Session
-from relay.protocol.steps import Steps
 from relay.protocol.turns import MarkedFrame
 from relay.protocol.writes.given_entries import WholeOffsets, cut_short, marked_as
 from relay.store import SessionLoad, Store, refusal
@@ -178,7 +178,7 @@ class Copy:
         return {**fields, **{name: text for name, text in own.items() if text != "{}"}}
 
 
-def _find_replacements(path: _Path, mentions: dict[int, list[Mention]]) -> Steps[None]:
+def _find_replacements(path: _Path, mentions: dict[int, list[Mention]]) -> Pausable[None]:
     messages, one_branch = MessageTurns(), Tree()
     for turn in sorted(mentions):
         for target, mention in (yield from messages.add(turn, mentions[turn], one_branch)):

@@ -20,9 +20,9 @@ from relay.protocol.errors import RelayError
 from relay.protocol.exports import Line
 from relay.protocol.notes import TOKENS
 from relay.protocol.offsets import Position, moment_of, timestamp
+from relay.protocol.pausable import Pausable
 from relay.protocol.reads import cursors
 from relay.protocol.reads.entries import Entry, Session
-from relay.protocol.steps import Steps
 from relay.protocol.writes.given_entries import WholeOffsets
 from relay.store import Store
 
@@ -151,7 +151,7 @@ class _SessionExport:
             del page  # A large frame counts against the readers' memory for as long as its page lives.
             await self._hand_over()
 
-    def _add_page(self, entries: Sequence[Entry], offsets: WholeOffsets) -> Steps[None]:
+    def _add_page(self, entries: Sequence[Entry], offsets: WholeOffsets) -> Pausable[None]:
         for entry in entries:
             is_frame = entry.mark not in (turns.HOLE, turns.INVALID)
             frame = entry.frame if is_frame else jsontext.dumps(entry.frame.decode() or None)

@@ -17,7 +17,7 @@ from relay.agents.openai.attachments import Attachment
 from relay.protocol import jsontext
 from relay.protocol.conversation.items import Object, is_text, objects_in, string_or
 from relay.protocol.jsontext import member
-from relay.protocol.steps import Steps
+from relay.protocol.pausable import Pausable
 from relay.protocol.work import AgUiThread
 
 BREAK = "\n\n"
@@ -70,7 +70,7 @@ class Outline:
     call_ids: set[str] = field(default_factory=set)
 
 
-def outline_of(thread: AgUiThread) -> Steps[Outline]:
+def outline_of(thread: AgUiThread) -> Pausable[Outline]:
     found, unanswered, thoughts = Outline(), dict[str, Call](), list[str]()
     reply: Reply | None = None
     for message in thread.messages:
@@ -104,7 +104,7 @@ def outline_of(thread: AgUiThread) -> Steps[Outline]:
 
 def as_messages(
     system: str, exchanges: Sequence[Exchange], tools: Collection[str], reasoning_member: str | None
-) -> Steps[list[Object]]:
+) -> Pausable[list[Object]]:
     """Reasoning goes back only with the calls of the newest exchange, where some models insist on it."""
     messages: list[Object] = [{"role": "system", "content": system}] if system else []
     waiting, used_ids = list[str | Attachment](), set[str]()

@@ -16,7 +16,7 @@ from relay.protocol.conversation.ag_ui_frames import MESSAGES_METHOD
 from relay.protocol.conversation.items import Object, is_text, objects_in
 from relay.protocol.conversation.revisions import revision_frame
 from relay.protocol.jsontext import member
-from relay.protocol.steps import Steps
+from relay.protocol.pausable import Pausable
 from relay.protocol.work import AgUiThread
 
 _CHUNKS = {"assistant": "agent_message_chunk", "reasoning": "agent_thought_chunk"}
@@ -33,7 +33,7 @@ class MessagesRecorder:
         self.with_uploads: set[str] = set()
         """The messages in which the endpoint was given the content of uploaded files."""
 
-    def start_from(self, given: AgUiThread) -> Steps[None]:
+    def start_from(self, given: AgUiThread) -> Pausable[None]:
         self.thread.turn_of |= given.turn_of.items()
         self.thread.first_id_of |= given.first_id_of
         for message in given.messages:

@@ -8,8 +8,8 @@ from relay.protocol import frames, jsontext, turns
 from relay.protocol.conversation.folded import FoldedTurn
 from relay.protocol.conversation.items import Object
 from relay.protocol.jsontext import member
+from relay.protocol.pausable import Pausable
 from relay.protocol.reads.entries import Entry
-from relay.protocol.steps import Steps
 from relay.protocol.work import AgUiThread
 
 ENDPOINT_ID_META = "agUiId"
@@ -18,7 +18,7 @@ ENDPOINT_ID_META = "agUiId"
 
 def thread_for_endpoint(
     path: Sequence[FoldedTurn], max_turns: int, *, is_cut: bool, has_forks: bool
-) -> Steps[AgUiThread]:
+) -> Pausable[AgUiThread]:
     """`path` ends with the turn that the worker runs."""
     thread, used_ids = StoredThread(), list[str]()
     yield from thread.read(path)

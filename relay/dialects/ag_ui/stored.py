@@ -20,8 +20,8 @@ from relay.protocol.conversation.folded import FoldedTurn
 from relay.protocol.conversation.items import EndingItem, Object, RequestItem, blocks_in, object_or_empty
 from relay.protocol.conversation.revisions import Revision, as_if_revised
 from relay.protocol.jsontext import member
+from relay.protocol.pausable import Pausable
 from relay.protocol.reads.entries import Entry
-from relay.protocol.steps import Steps
 
 _PAGE_RESULT = "_PAGE_RESULT"
 """The type of an event that never leaves the relay. Its `message` is the result of a page's tool."""
@@ -84,7 +84,7 @@ class StoredThread(Thread):
         turn, name = self._turns[found[0]], member(found[1], "function", "name")
         return call_id in turn.page_calls or (isinstance(name, str) and name in turn.page_tools)
 
-    def read(self, path: Sequence[FoldedTurn], *, is_gated: bool = True) -> Steps[None]:
+    def read(self, path: Sequence[FoldedTurn], *, is_gated: bool = True) -> Pausable[None]:
         """Add the turns. If `is_gated`, a running turn's messages stop where its response would."""
         for turn in path:
             make = partial(_stored_turn, turn, self.calls, is_gated)
@@ -95,7 +95,7 @@ class StoredThread(Thread):
             yield
         self.state = state.value
 
-    def _add_turn(self, turn: int, stored: _StoredTurn) -> Steps[None]:
+    def _add_turn(self, turn: int, stored: _StoredTurn) -> Pausable[None]:
         if stored.prompt.dismisses:
             self.cut_off.discard(self.turn)
         self.cut_off |= {turn} if stored.is_cut_off else set()
@@ -157,7 +157,7 @@ class _StoringEncoder(RunEncoder):
         return super().encode_ending(ending)
 
 
-def _stored_turn(turn: FoldedTurn, earlier_call_ids: Container[str], is_gated: bool) -> Steps[_StoredTurn]:
+def _stored_turn(turn: FoldedTurn, earlier_call_ids: Container[str], is_gated: bool) -> Pausable[_StoredTurn]:
     first, encoder = turn.entries[0], _StoringEncoder(turn.id, earlier_call_ids)
     prompt = object_or_empty(jsontext.loads(first.frame).get("params")) if first.mark == turns.PROMPT else {}
     entries = yield from as_if_revised(turn.id, (each for each in turn.entries if not _is_of_snapshot(each)))

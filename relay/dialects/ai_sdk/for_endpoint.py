@@ -10,13 +10,13 @@ from relay.protocol import jsontext, turns
 from relay.protocol.conversation.folded import FoldedTurn
 from relay.protocol.conversation.items import Object, objects_in
 from relay.protocol.jsontext import member
-from relay.protocol.steps import Steps
+from relay.protocol.pausable import Pausable
 from relay.protocol.work import AiSdkChat
 
 
 def chat_for_endpoint(
     session: str, path: Sequence[FoldedTurn], *, has_earlier: bool, is_cut: bool
-) -> Steps[AiSdkChat]:
+) -> Pausable[AiSdkChat]:
     """`path` ends with the turn that the worker runs."""
     found = yield from messages(session, path, with_running=True, for_endpoint=True)
     has_own_message = not goes_on(path[-1])

@@ -17,8 +17,8 @@ from relay.protocol.conversation.folded import FoldedTurn
 from relay.protocol.conversation.items import Object, blocks_in, object_or_empty, objects_in
 from relay.protocol.conversation.revisions import Revision, as_if_revised
 from relay.protocol.jsontext import member
+from relay.protocol.pausable import Pausable
 from relay.protocol.reads.entries import Entry
-from relay.protocol.steps import Steps
 
 _FINAL_STATES = ("output-available", "output-error", "output-denied")
 
@@ -39,7 +39,7 @@ class StoredTurn(NamedTuple):
     """Whether it has a message that is stored whole. Every imported message with an approval is."""
 
 
-def stored_turn(session: str, turn: FoldedTurn) -> Steps[StoredTurn]:
+def stored_turn(session: str, turn: FoldedTurn) -> Pausable[StoredTurn]:
     return (yield from turn.view("ai-sdk", partial(_stored_turn, session, turn)))
 
 
@@ -60,7 +60,7 @@ def goes_on(turn: FoldedTurn) -> bool:
 
 def messages(
     session: str, path: Sequence[FoldedTurn], *, with_running: bool = False, for_endpoint: bool = False
-) -> Steps[list[Object]]:
+) -> Pausable[list[Object]]:
     """A running turn's answer is left out, because the client's resume request streams it from its start.
 
     The exception is a turn that waits for an approval, which the page has to show. An endpoint gets no
@@ -91,7 +91,7 @@ def messages(
     return [*found, *growing.messages] if growing else found
 
 
-def _stored_turn(session: str, turn: FoldedTurn) -> Steps[StoredTurn]:
+def _stored_turn(session: str, turn: FoldedTurn) -> Pausable[StoredTurn]:
     prompt, encoder = prompt_of(turn), ChunkEncoder(turn.id, session, stored=True)
     entries = yield from as_if_revised(turn.id, [each for each in turn.entries if not _is_of_reset(each)])
     chunks, paused_at = yield from encode_stored_turn(encoder, entries)
@@ -108,7 +108,7 @@ def _stored_turn(session: str, turn: FoldedTurn) -> Steps[StoredTurn]:
     )
 
 
-def _apply(chunks: Events, turn: int, answer: AssistantMessages) -> Steps[None]:
+def _apply(chunks: Events, turn: int, answer: AssistantMessages) -> Pausable[None]:
     # The chunks were made without the earlier turns, which have the id of their message.
     spare_id = assistant_id(turn) if answer.has_id else None
     for chunk in chunks:

@@ -16,10 +16,10 @@ from relay.dialects.chat.gate import RequestGate
 from relay.protocol import jsontext, turns
 from relay.protocol.conversation import placeholders
 from relay.protocol.offsets import Position, encode_position
+from relay.protocol.pausable import Pausable
 from relay.protocol.reads.compaction import around_text
 from relay.protocol.reads.entries import Batch, Borrowed, Deferred, Encoder, Entry, Piece
 from relay.protocol.reads.stream_events import End, Event, Frames, Gap, Live, Reset, Retry
-from relay.protocol.steps import Steps
 
 DONE, _AGAIN = b": done\n\n", b": again\n\n"
 _SHARED_BYTES = 64 * 1024
@@ -96,7 +96,7 @@ class TurnDialect:
         self._chunks: _Chunks | None = None
         """Set while the last entry was a chunk of text that more may follow."""
 
-    def skip(self, entries: Iterable[Entry]) -> Steps[None]:
+    def skip(self, entries: Iterable[Entry]) -> Pausable[None]:
         """Take the folded entries through the cursor, in place of reading the turn from its start."""
         for entry in entries:
             self._pass_through_gate(entry)

@@ -10,8 +10,8 @@ from collections.abc import Collection, Iterable
 
 from relay.dialects.chat.encoder import Events, TurnEncoder
 from relay.protocol import frames, jsontext, turns
+from relay.protocol.pausable import Pausable
 from relay.protocol.reads.entries import Entry
-from relay.protocol.steps import Steps
 
 
 class RequestGate:
@@ -47,7 +47,7 @@ class RequestGate:
 
 def encode_stored_turn(
     encoder: TurnEncoder, entries: Iterable[Entry], *, is_gated: bool = True
-) -> Steps[tuple[Events, int]]:
+) -> Pausable[tuple[Events, int]]:
     """The events that a response would have, and the offset of the request where it would end, or 0."""
     gate, events = RequestGate(encoder.answerable_methods if is_gated else ()), Events()
     for entry in (rest := iter(entries)):

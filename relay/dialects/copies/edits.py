@@ -29,8 +29,8 @@ from relay.protocol.conversation.items import (
 from relay.protocol.conversation.replacements import Name, name_in
 from relay.protocol.conversation.revisions import Revision, as_if_revised
 from relay.protocol.jsontext import member
+from relay.protocol.pausable import Pausable
 from relay.protocol.reads.entries import Entry
-from relay.protocol.steps import Steps
 
 _SHOWN_METHODS = (
     "session/update",
@@ -87,7 +87,9 @@ class Editor:
         """The revised calls whose latest start has been given all of the new arguments."""
         self._earlier_names: set[Name] = set()
 
-    def edit(self, turn: int, entries: Sequence[Entry], replacements: Sequence[Entry]) -> Steps[list[Parsed]]:
+    def edit(
+        self, turn: int, entries: Sequence[Entry], replacements: Sequence[Entry]
+    ) -> Pausable[list[Parsed]]:
         """`entries` are those of a folded turn, and then the revisions that later turns have made of it.
 
         `replacements` are the whole messages by which later turns have replaced some of its messages.
@@ -111,7 +113,7 @@ class Editor:
         yield from self._keep_apart([each for each in shown if not each.is_dropped])
         return [each for each in parsed if not each.is_dropped]
 
-    def _put_in(self, turn: int, shown: list[Parsed], replacements: Sequence[Entry]) -> Steps[None]:
+    def _put_in(self, turn: int, shown: list[Parsed], replacements: Sequence[Entry]) -> Pausable[None]:
         """Each takes the place of its message's last frame, unless a revision has come after it."""
         last_of = {name_in(each.frame): each for each in shown} if replacements else {}
         for whole in replacements:
@@ -121,7 +123,7 @@ class Editor:
                     last.entry, last.frame = replace(last.entry, frame=whole.frame), frame
             yield
 
-    def _keep_apart(self, shown: list[Parsed]) -> Steps[None]:
+    def _keep_apart(self, shown: list[Parsed]) -> Pausable[None]:
         """Agents reuse ids. A message that is now whole would replace an earlier turn's, unlike a chunk."""
         names = set[Name]()
         for each in shown:
@@ -134,7 +136,7 @@ class Editor:
             yield
         self._earlier_names |= names
 
-    def _note_revisions(self, turn: int, entries: Iterable[Entry]) -> Steps[bool]:
+    def _note_revisions(self, turn: int, entries: Iterable[Entry]) -> Pausable[bool]:
         for edits in (self._messages, self._calls):
             for name in [name for name, edit in edits.items() if edit.until < turn]:
                 del edits[name]
@@ -230,7 +232,7 @@ def _text_of(content: object) -> str:
     return "".join(block["text"] for block in blocks_in(content) if is_text(block))
 
 
-def _drop_unshown(parsed: list[Parsed]) -> Steps[None]:
+def _drop_unshown(parsed: list[Parsed]) -> Pausable[None]:
     """Fold the turn, and drop each frame that shows nothing or that a later one has overwritten."""
     conversation = Conversation()
     made_of = defaultdict[Item, list[Parsed]](list)

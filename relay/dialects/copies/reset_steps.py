@@ -12,13 +12,13 @@ from relay.protocol.conversation.ai_sdk_frames import RESPONSE_METHOD
 from relay.protocol.conversation.items import Object
 from relay.protocol.conversation.revisions import METHOD as REVISION_METHOD
 from relay.protocol.jsontext import member
+from relay.protocol.pausable import Pausable
 from relay.protocol.reads.entries import Entry
-from relay.protocol.steps import Steps
 
 _OF_THE_WHOLE_MESSAGE = ("start", "finish", "message-metadata", "abort")
 
 
-def without_reset_steps(entries: Sequence[Entry]) -> Steps[Sequence[Entry]]:
+def without_reset_steps(entries: Sequence[Entry]) -> Pausable[Sequence[Entry]]:
     if not any(b'"reset-step"' in entry.frame for entry in entries):
         return entries
     undone, in_step = set[int](), set[int]()

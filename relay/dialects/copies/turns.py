@@ -20,8 +20,8 @@ from relay.protocol.conversation import ag_ui_frames
 from relay.protocol.conversation.folded import FoldedTurn
 from relay.protocol.conversation.items import Object, object_or_empty
 from relay.protocol.jsontext import member
+from relay.protocol.pausable import Pausable
 from relay.protocol.reads.entries import Entry
-from relay.protocol.steps import Steps
 
 COPY_METHOD = "_relay/copy"
 """A copy's last frame. Its offset is new, so no cache takes the copy for an earlier session with its id."""
@@ -52,7 +52,7 @@ class TurnCopier:
 
     def entries(
         self, turn: FoldedTurn, later_revisions: Sequence[Entry], replacements: Sequence[Entry]
-    ) -> Steps[list[Entry]]:
+    ) -> Pausable[list[Entry]]:
         """The turn's entries in the copy. They may have placeholders, and links to the source's files."""
         copied: list[Entry] = []
         for parsed in (

@@ -19,7 +19,7 @@ from relay.protocol.conversation.folded import FoldedTurn
 from relay.protocol.conversation.items import Object, blocks_in, is_text, object_or_empty, objects_in
 from relay.protocol.errors import RelayError
 from relay.protocol.jsontext import member
-from relay.protocol.steps import Steps
+from relay.protocol.pausable import Pausable
 
 
 class _Difference(NamedTuple):
@@ -54,7 +54,7 @@ class UserRewrites:
         """Of the snapshots whose rewrites the copy gets."""
         return [rewrite.offset for rewrite in self._last.values()]
 
-    def read(self, turn: FoldedTurn) -> Steps[None]:
+    def read(self, turn: FoldedTurn) -> Pausable[None]:
         for entry in reversed(turn.entries):
             if entry.mark == turns.OTHER and b'/messages"' in entry.frame:
                 if (frame := jsontext.loads(entry.frame)).get("method") == MESSAGES_METHOD:
@@ -63,7 +63,7 @@ class UserRewrites:
                 self._user_ids.add(message_id(turn.id, member(jsontext.loads(entry.frame), "params")))
             yield
 
-    def resolve(self) -> Steps[None]:
+    def resolve(self) -> Pausable[None]:
         renamed_away = set[str]()
         for offset, renamed, removed, changed in reversed(self._differences):
             for new, old in renamed.items():

@@ -14,8 +14,8 @@ from relay.protocol.conversation.folded import FoldedTurn
 from relay.protocol.conversation.items import Object, blocks_in, is_text, object_or_empty
 from relay.protocol.conversation.revisions import as_if_revised
 from relay.protocol.jsontext import as_text, member
+from relay.protocol.pausable import Pausable
 from relay.protocol.reads.entries import Entry
-from relay.protocol.steps import Steps
 
 _UNLESS_GIVEN: Object = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
 
@@ -84,11 +84,11 @@ def head_of(response: ResponseId, pool: str, meta: object, kept: object) -> Obje
     }
 
 
-def stored_turn(session: str, pool: str, turn: FoldedTurn) -> Steps[StoredTurn]:
+def stored_turn(session: str, pool: str, turn: FoldedTurn) -> Pausable[StoredTurn]:
     return turn.view(("openai", pool), partial(_stored_turn, session, pool, turn))
 
 
-def _stored_turn(session: str, pool: str, turn: FoldedTurn) -> Steps[StoredTurn]:
+def _stored_turn(session: str, pool: str, turn: FoldedTurn) -> Pausable[StoredTurn]:
     encoder, entries = ResponseEncoder(session, turn.id, pool), turn.entries
     if entries and entries[-1].position > turn.last:  # Later turns have revised this one.
         entries = yield from as_if_revised(turn.id, entries)

@@ -26,9 +26,9 @@ from relay.protocol.conversation.items import object_or_empty
 from relay.protocol.conversation.revisions import Revision
 from relay.protocol.jsontext import member
 from relay.protocol.offsets import Position, decode_position, encode_position
+from relay.protocol.pausable import Pausable
 from relay.protocol.reads.compaction import Compactor, around_text
 from relay.protocol.reads.entries import Entry
-from relay.protocol.steps import Steps
 from relay.protocol.sub_agents import child_of
 
 VERSION = 1
@@ -111,7 +111,7 @@ class FoldedTurn:
         """What `view` has kept under that name, or None."""
         return self._views.get(name)
 
-    def view(self, name: Hashable, make: Callable[[], Steps[_View]]) -> Steps[_View]:
+    def view(self, name: Hashable, make: Callable[[], Pausable[_View]]) -> Pausable[_View]:
         """What `make` gives. That is kept with a finished turn, so no caller may change it."""
         if name in self._views:
             kept: _View = self._views[name]
@@ -147,7 +147,7 @@ class FoldedTurn:
         revised: FoldedTurn = self._views[name]
         return revised
 
-    def pack(self) -> Steps["PackedTurn"]:
+    def pack(self) -> Pausable["PackedTurn"]:
         rows = []
         for each in self.entries:
             at, prev = encode_position(each.position), encode_position(each.prev)
@@ -182,7 +182,7 @@ class PackedTurn(msgspec.Struct, array_like=True, frozen=True, gc=False):
     following: int
     body: bytes
 
-    def unpack(self) -> Steps[FoldedTurn]:
+    def unpack(self) -> Pausable[FoldedTurn]:
         their_token, rows = _decode_rows(zlib.decompress(self.body))
         our_token = placeholders.TOKEN.encode()
         entries: list[Entry] = []
@@ -205,7 +205,7 @@ class TurnFolder:
         self._compactor, self._cutter = Compactor(first_offsets=True, around=_around), placeholders.Cutter()
         self._is_open = False
 
-    def add(self, entries: Iterable[Entry]) -> Steps[None]:
+    def add(self, entries: Iterable[Entry]) -> Pausable[None]:
         """Fold the entries, up to the first that belongs to the next turn."""
         yield from self._open()
         for entry in entries:
@@ -218,7 +218,7 @@ class TurnFolder:
                     yield from self._keep(done)
             yield
 
-    def add_folded(self, rest: FoldedTurn) -> Steps[None]:
+    def add_folded(self, rest: FoldedTurn) -> Pausable[None]:
         """Add a later stretch of the turn that was folded by itself."""
         yield from self.add(rest.entries)
         self.last, self.following = rest.last, rest.following
@@ -241,7 +241,7 @@ class TurnFolder:
         start = self._start
         return FoldedTurn(start.id, start.previous, self._after, self.last, self._entries, self.following)
 
-    def _open(self) -> Steps[None]:
+    def _open(self) -> Pausable[None]:
         if not self._is_open:
             self._is_open = True
             for entry in self._entries:
@@ -253,7 +253,7 @@ class TurnFolder:
     def _flush(self) -> None:
         self._entries += self._compactor.flush()
 
-    def _keep(self, entry: Entry) -> Steps[None]:
+    def _keep(self, entry: Entry) -> Pausable[None]:
         if entry.mark in (turns.HOLE, turns.INVALID):
             return self._entries.append(entry)
         if len(entry.frame) >= placeholders.LONG_CHARS and _around(entry):
@@ -265,7 +265,7 @@ class TurnFolder:
             yield from self._drop_state_changes()
         self._entries.append(entry)
 
-    def _drop_state_changes(self) -> Steps[None]:
+    def _drop_state_changes(self) -> Pausable[None]:
         """Drop them back to the last request or answer, since a response may resume from there."""
         others = []
         while self._entries and self._entries[-1].mark not in (turns.ASK, turns.ANSWER):
@@ -278,7 +278,7 @@ class TurnFolder:
         self._entries += reversed(others)
 
 
-def fold_entries(after: Position, entries: Sequence[Entry]) -> Steps[list[FoldedTurn]]:
+def fold_entries(after: Position, entries: Sequence[Entry]) -> Pausable[list[FoldedTurn]]:
     """Fold a stretch of a log. Its first turn may have begun earlier, and its last may go on."""
     folded: list[FoldedTurn] = []
     start = 0

@@ -15,7 +15,7 @@ from relay.protocol.conversation.folded import FoldedTurn
 from relay.protocol.conversation.items import EndingItem, Item, MessageItem, ToolItem, child_of_item
 from relay.protocol.conversation.simple_turns import simple_turn
 from relay.protocol.jsontext import member, well_formed
-from relay.protocol.steps import Steps
+from relay.protocol.pausable import Pausable
 
 ATTACHMENT_SCHEME = "attachment:"
 """Begins the `uri` of a file that a chat client has attached. The file's name follows."""
@@ -50,7 +50,7 @@ class Selection(NamedTuple):
     is_whole: bool
 
 
-def select(path: Sequence[FoldedTurn], max_chars: int, *, tools: bool) -> Steps[Selection]:
+def select(path: Sequence[FoldedTurn], max_chars: int, *, tools: bool) -> Pausable[Selection]:
     """The newest exchanges that fit in `max_chars`, and at least one. They may have placeholders.
 
     With `tools`, each tool call's title is a line of the agent's answer.
@@ -115,7 +115,7 @@ def _name_of(block: object) -> object:
     return member(block, "_meta", "filename") or member(block, "uri") or name or member(block, "type")
 
 
-def _exchanges(turn: FoldedTurn, tools: bool) -> Steps[tuple[Exchange, ...]]:
+def _exchanges(turn: FoldedTurn, tools: bool) -> Pausable[tuple[Exchange, ...]]:
     """A turn whose start is trimmed has none."""
     if not turn.has_start:
         return ()
@@ -126,7 +126,7 @@ def _exchanges(turn: FoldedTurn, tools: bool) -> Steps[tuple[Exchange, ...]]:
     return (Exchange(prompt, answer, len(prompt) + len(answer)),)
 
 
-def _exchanges_by_fold(turn: FoldedTurn, tools: bool) -> Steps[list[Exchange]]:
+def _exchanges_by_fold(turn: FoldedTurn, tools: bool) -> Pausable[list[Exchange]]:
     conversation, prompts = Conversation(), dict[str, str]()
     for entry in turn.entries:
         if entry.mark not in (turns.HOLE, turns.INVALID):

@@ -13,8 +13,8 @@ from relay.protocol.conversation.revisions import Revision
 from relay.protocol.conversation.tree import Tree
 from relay.protocol.jsontext import member
 from relay.protocol.offsets import Position
+from relay.protocol.pausable import Pausable
 from relay.protocol.reads.entries import Entry
-from relay.protocol.steps import Steps
 from relay.protocol.sub_agents import child_of
 
 _OF_THE_AGENT = ("agent_message", "agent_thought")
@@ -44,7 +44,7 @@ def name_in(frame: Object) -> Name | None:
     )
 
 
-def mentions_in(entries: Iterable[Entry]) -> Steps[list[Mention]]:
+def mentions_in(entries: Iterable[Entry]) -> Pausable[list[Mention]]:
     found: list[Mention] = []
     for entry in entries:
         if entry.mark not in (turns.PROMPT, turns.HOLE, turns.INVALID) and b'"messageId"' in entry.frame:
@@ -84,7 +84,7 @@ class MessageTurns:
                 earlier._turns[name] = kept
         return earlier
 
-    def add(self, turn: int, mentions: Iterable[Mention], tree: Tree) -> Steps[list[tuple[int, Mention]]]:
+    def add(self, turn: int, mentions: Iterable[Mention], tree: Tree) -> Pausable[list[tuple[int, Mention]]]:
         """Returns each whole message that replaces one of an earlier turn, after that turn's id."""
         replacements = []
         for mention in mentions:

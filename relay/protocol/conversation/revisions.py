@@ -14,8 +14,8 @@ from msgspec.structs import replace
 from relay.protocol import frames, jsontext, turns
 from relay.protocol.conversation.items import FINAL_STATUSES, Object, blocks_in, object_or_empty
 from relay.protocol.jsontext import member
+from relay.protocol.pausable import Pausable
 from relay.protocol.reads.entries import Entry
-from relay.protocol.steps import Steps
 from relay.protocol.sub_agents import child_of
 
 METHOD = "_relay/revision"
@@ -86,7 +86,7 @@ def revision_frame(session: str, turn: int | None, **params: object) -> Object:
     return frames.notification(METHOD, {"sessionId": session, **({"turn": turn} if turn else {}), **params})
 
 
-def as_if_revised(turn: int, entries: Iterable[Entry]) -> Steps[list[Entry]]:
+def as_if_revised(turn: int, entries: Iterable[Entry]) -> Pausable[list[Entry]]:
     """A turn's entries as they would be if the agent had said the revised things in the first place.
 
     The revisions themselves are left out, and so are those of other turns.

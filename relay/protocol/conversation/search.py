@@ -15,7 +15,7 @@ from relay.protocol.conversation.items import MessageItem
 from relay.protocol.conversation.simple_turns import simple_turn
 from relay.protocol.errors import RelayError
 from relay.protocol.jsontext import well_formed
-from relay.protocol.steps import Steps
+from relay.protocol.pausable import Pausable
 
 MAX_QUERY_CHARS, MAX_WORDS = 200, 10
 _CHARS_BEFORE, _CHARS_AFTER = 40, 120
@@ -46,7 +46,7 @@ def words_of(query: str) -> list[bytes]:
     return sorted(words, key=len, reverse=True)
 
 
-def text_of(turn: FoldedTurn) -> Steps[str]:
+def text_of(turn: FoldedTurn) -> Pausable[str]:
     """What the user and the agent have written. It may have placeholders.
 
     Thoughts, tool calls, attachments and sub-agents are left out.
@@ -62,7 +62,7 @@ def text_of(turn: FoldedTurn) -> Steps[str]:
     return well_formed("\n\n".join(item.text for item in messages if item.type != "thought" and item.text))
 
 
-def snippet(text: str, words: Sequence[bytes]) -> Steps[str]:
+def snippet(text: str, words: Sequence[bytes]) -> Pausable[str]:
     """One line of the text, around the first of the words that it has, or else its start."""
     place = 0
     for word in words:
@@ -73,7 +73,7 @@ def snippet(text: str, words: Sequence[bytes]) -> Steps[str]:
     return "…" * (start > 0) + " ".join(text[start:end].split()) + "…" * (end < len(text))
 
 
-def _place_of(word: bytes, text: str) -> Steps[int | None]:
+def _place_of(word: bytes, text: str) -> Pausable[int | None]:
     for start in range(0, len(text), _WINDOW_CHARS):
         window = text[start : start + _WINDOW_CHARS + _OVERLAP_CHARS]
         if (at := normalized(window).find(word)) >= 0:

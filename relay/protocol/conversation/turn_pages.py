@@ -12,8 +12,8 @@ from relay.protocol.conversation.folded import FoldedTurn
 from relay.protocol.conversation.items import EndingItem, GapItem, InvalidItem, Item, RequestItem
 from relay.protocol.jsontext import loads
 from relay.protocol.offsets import timestamp
+from relay.protocol.pausable import Pausable
 from relay.protocol.reads.entries import Entry
-from relay.protocol.steps import Steps
 
 
 class TurnDocument(msgspec.Struct, rename="camel"):
@@ -29,7 +29,7 @@ class TurnDocument(msgspec.Struct, rename="camel"):
     """A worker is not given any."""
 
 
-def turn_documents(path: Sequence[FoldedTurn], conversation: Conversation) -> Steps[list[TurnDocument]]:
+def turn_documents(path: Sequence[FoldedTurn], conversation: Conversation) -> Pausable[list[TurnDocument]]:
     """Add the turns to `conversation`. The caller fills in each document's `parent` and `siblings`."""
     documents = [TurnDocument(turn.id, 0, [], timestamp(turn.id // 1000)) for turn in path]
     for turn, document in zip(path, documents, strict=True):

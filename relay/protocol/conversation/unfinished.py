@@ -26,9 +26,9 @@ from relay.protocol.conversation.items import (
 )
 from relay.protocol.conversation.revisions import as_if_revised
 from relay.protocol.jsontext import member
+from relay.protocol.pausable import Pausable
 from relay.protocol.permissions import tool_call_in
 from relay.protocol.reads.entries import Entry
-from relay.protocol.steps import Steps
 
 SEGMENT_METHOD = "_relay/segment"
 """The frames from here to the next such notification are the output of one step, or lie between two steps."""
@@ -136,7 +136,7 @@ class Unfinished(NamedTuple):
     shortened: dict[str, str]
 
 
-def find_unfinished(turn: FoldedTurn, kept_segments: Collection[str]) -> Steps[Unfinished]:
+def find_unfinished(turn: FoldedTurn, kept_segments: Collection[str]) -> Pausable[Unfinished]:
     entries, outputs = (yield from as_if_revised(turn.id, turn.entries)), _Outputs()
     for place, entry in enumerate(entries):
         if entry.mark not in (turns.HOLE, turns.INVALID):

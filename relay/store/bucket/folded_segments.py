@@ -10,13 +10,13 @@ from collections.abc import Sequence
 import msgspec
 
 from relay.protocol.conversation.folded import VERSION, PackedTurn, fold_entries
+from relay.protocol.pausable import Pausable
 from relay.protocol.reads.entries import Entry
-from relay.protocol.steps import Steps
 
 _decode = msgspec.msgpack.Decoder(list[PackedTurn]).decode
 
 
-def fold(after: int, entries: Sequence[Entry]) -> Steps[bytes]:
+def fold(after: int, entries: Sequence[Entry]) -> Pausable[bytes]:
     packed = []
     for turn in (yield from fold_entries(after, entries)):
         packed.append((yield from turn.pack()))

@@ -11,8 +11,8 @@ from relay.pacing import paced
 from relay.protocol import turns
 from relay.protocol.conversation.folded import FoldedTurn, PackedTurn
 from relay.protocol.offsets import Position, decode_position
+from relay.protocol.pausable import Pausable
 from relay.protocol.reads.entries import Batch, Entry, Extent, Page, Session
-from relay.protocol.steps import Steps
 from relay.store.bucket import layout
 from relay.store.bucket.cache import SegmentCache
 from relay.store.bucket.layout import Segment
@@ -143,7 +143,7 @@ class ArchivedPages:
         return batch.entries, batch
 
 
-def _unpack_all(found: list[PackedTurn]) -> Steps[list[FoldedTurn]]:
+def _unpack_all(found: list[PackedTurn]) -> Pausable[list[FoldedTurn]]:
     folded = []
     for packed in found:
         folded.append((yield from packed.unpack()))

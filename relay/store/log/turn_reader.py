@@ -12,8 +12,8 @@ from relay.pacing import paced
 from relay.protocol.conversation.folded import FoldedTurn, PackedTurn, TurnFolder
 from relay.protocol.errors import RelayError
 from relay.protocol.offsets import Position
+from relay.protocol.pausable import Pausable
 from relay.protocol.reads import cursors
-from relay.protocol.steps import Steps
 from relay.store.log.archived import ArchivedPages
 from relay.store.log.pager import Pager
 from relay.store.log.snapshots import LogReader, Snapshot
@@ -96,7 +96,7 @@ class TurnReader:
         known = max((each for each in self._cached.turns if each < turn), default=0) if wanted > 1 else 0
         await paced(self._keep_all(await self._stored.load(self._session, turn, wanted, known)))
 
-    def _keep_all(self, found: list[PackedTurn]) -> Steps[None]:
+    def _keep_all(self, found: list[PackedTurn]) -> Pausable[None]:
         for packed in found:
             folded = yield from packed.unpack()
             folded.following = folded.following if folded.following <= self._tail else 0

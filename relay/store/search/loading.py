@@ -12,8 +12,8 @@ from relay.protocol.conversation.replacements import MessageTurns, mentions_in
 from relay.protocol.conversation.revisions import Revision
 from relay.protocol.conversation.tree import Tree
 from relay.protocol.offsets import Position
+from relay.protocol.pausable import Pausable
 from relay.protocol.reads.entries import Entry
-from relay.protocol.steps import Steps
 from relay.store.log.session_log import SessionLog
 from relay.store.search.texts import SessionText, Version
 
@@ -48,7 +48,7 @@ async def load(log: SessionLog, session: str, version: Version, known: SessionTe
 
 def _add_changes(
     turns: Sequence[FoldedTurn], revisions: dict[int, list[Entry]], messages: MessageTurns, tree: Tree
-) -> Steps[set[int]]:
+) -> Pausable[set[int]]:
     """Add to `revisions` what these turns do to earlier ones. Returns the ids of those."""
     changed = set[int]()
     for turn in turns:

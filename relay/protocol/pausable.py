@@ -9,4 +9,4 @@ from typing import TypeVar
 
 _Result = TypeVar("_Result")
 
-Steps = Generator[None, None, _Result]
+Pausable = Generator[None, None, _Result]
