@@ -58,7 +58,7 @@ async def copy_model(redis, names):
     for name in names:
         for key in ("log", "state"):
             redis.client.copy(f"relay:{{model}}:{key}", f"relay:{{{name}}}:{key}")
-        site.store._outbox.add_use(name, int(time.time() * 1000) - 7_200_000, None)  # noqa: SLF001
+        site.store._outbox.add_activity(name, int(time.time() * 1000) - 7_200_000, None)  # noqa: SLF001
     await site.store.close()
 
 

@@ -81,13 +81,13 @@ def announced_by(frame: MarkedFrame) -> str | None:
     return frame.note.announces if frame.note else None
 
 
-def is_childs(frame: MarkedFrame) -> bool:
+def is_from_sub_agent(frame: MarkedFrame) -> bool:
     return frame.note is not None and frame.note.is_child
 
 
 def unflagged_session(frame: MarkedFrame) -> str | None:
     """The `sessionId` of a frame that has no flag, and is of a kind that a sub-agent could have."""
-    if frame.mark in _NEVER_A_CHILDS or is_childs(frame):
+    if frame.mark in _NEVER_A_CHILDS or is_from_sub_agent(frame):
         return None
     return jsontext.string(jsontext.members(frames.split(frame.data).params).get("sessionId"))
 

@@ -1,7 +1,7 @@
 """What a frame means for its session's turn and its open requests.
 
-Python gives each frame a mark; store/log/turns.lua folds the marks and never parses JSON. `Ledger` has the
-same rules, for bare sessions and for clients, whose turn state is read off their frames.
+Python gives each frame a mark; store/log/turns.lua folds the marks and never parses JSON. `TurnTracker` has
+the same rules, for bare sessions and for clients, whose turn state is read off their frames.
 
 A session has one turn at a time, whose id is the offset of its first entry. `Phase` says where that turn
 stands, and `TRANSITIONS` how that may change. An entry stores the turn as one number: the id while the turn
@@ -101,7 +101,7 @@ class MarkedFrame(msgspec.Struct, gc=False):
     note: Note | None = None
 
 
-class Ledger:
+class TurnTracker:
     __slots__ = ("_calls", "ending", "pending", "prompt", "turn")
 
     def __init__(self, turn: int = 0) -> None:

@@ -58,7 +58,7 @@ class Site:
 
     async def work(self, *hastened):
         """Do every job that is due."""
-        await self.store._outbox.flush(uses=True)
+        await self.store._outbox.flush(with_activity=True)
         hasten(self.redis, *hastened)
         while started := await self.store.archive.archivist.start_due_jobs():
             await asyncio.gather(*started)

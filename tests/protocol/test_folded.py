@@ -14,14 +14,14 @@ from relay.protocol import frames
 from relay.protocol.conversation import placeholders
 from relay.protocol.conversation.folded import FoldedTurn, TurnFolder, fold_entries
 from relay.protocol.reads.entries import Entry
-from relay.protocol.turns import Ledger
+from relay.protocol.turns import TurnTracker
 from tests.harness.folding import any_turn, filled, finish, revision, text, unfolded, views, with_revisions
 from tests.harness.streams import chunk, ending, prompt, update
 
 
 class Log:
     def __init__(self, *sent):
-        self.entries, self._ledger = [], Ledger()
+        self.entries, self._ledger = [], TurnTracker()
         self.append(*sent)
 
     def append(self, *sent):

@@ -10,13 +10,13 @@ from relay.protocol import frames
 from relay.protocol.conversation import history
 from relay.protocol.conversation.folded import FoldedTurn, TurnFolder
 from relay.protocol.reads.entries import Entry
-from relay.protocol.turns import Ledger
+from relay.protocol.turns import TurnTracker
 from tests.harness.folding import finish
 from tests.harness.streams import chunk, ending, prompt, update
 
 
 def messages(log, max_chars=10**6, page=1000, trimmed=0, tools=False):
-    entries, ledger, path = [], Ledger(), []
+    entries, ledger, path = [], TurnTracker(), []
     for offset, message in enumerate(log, 1):
         frame = frames.parse(json.dumps(message, separators=(",", ":")).encode(), frames.NO_LIMITS)
         mark = ledger.fold(frame, offset)
@@ -110,7 +110,7 @@ def test_the_shortcut_for_a_simple_turn_gives_what_the_fold_gives(asked, said, n
     start, answer = prompt(""), update(kind, content={"type": "text", "text": said}, **named)
     start["params"]["prompt"] = [{"type": "text", "text": text} for text in asked]
     answer["params"] |= of_child
-    ledger, entries = Ledger(), []
+    ledger, entries = TurnTracker(), []
     for offset, frame in enumerate(map(frames.from_dict, (start, *first, answer, ending())), 1):
         mark = ledger.fold(frame, offset)
         entries.append(Entry(offset, frame.data, ledger.turn, mark))

@@ -8,7 +8,7 @@ import pytest
 
 from relay import Publisher, RelayError
 from relay.protocol import frames
-from relay.protocol.turns import Ledger
+from relay.protocol.turns import TurnTracker
 from tests.harness.reducer import reduced
 from tests.harness.streams import (
     append,
@@ -57,7 +57,7 @@ def state_of(relay, session):
 
 
 def by_ledger(sent):
-    ledger = Ledger()
+    ledger = TurnTracker()
     for offset, frame in enumerate(sent, 1):
         ledger.fold(frames.parse(lines([frame]), frames.NO_LIMITS), offset)
     return ledger.turn > 0, sorted(map(json.loads, ledger.pending))

@@ -118,7 +118,7 @@ async def test_no_command_has_more_than_3999_arguments(stack, session):
     append(relay, session, *map(chunk, texts[:3800]))  # So many frames still go as an argument each.
     store = Store(Settings(redis=redis.url))
     for number in range(5000):
-        store._outbox.add_use(f"s{number}", 2**42, None)
+        store._outbox.add_activity(f"s{number}", 2**42, None)
     await store.close()
     lines = [entry["command"] for entry in redis.client.slowlog_get(1_000_000)]
     beyond_31 = [int(match[1]) for line in lines if (match := re.search(rb"\((\d+) more arguments\)", line))]

@@ -14,7 +14,7 @@ from relay.protocol import frames, jsontext, notes, turns
 from relay.protocol.errors import RelayError, TurnError
 from relay.protocol.frames import INTERNAL_ERROR, failure
 from relay.protocol.permissions import none_selected
-from relay.protocol.sub_agents import child_of, is_childs
+from relay.protocol.sub_agents import child_of, is_from_sub_agent
 from relay.protocol.turns import MarkedFrame
 from relay.settings import milliseconds
 
@@ -60,7 +60,7 @@ class V2Fields:
 
     def on_frame(self, frame: MarkedFrame, message: tuple[str, str] | None) -> None:
         """Track a frame that will be stored. `message` is what `message_of` returned for it."""
-        if frame.mark not in (turns.CONTENT, turns.ASK, turns.PROMPT) or is_childs(frame):
+        if frame.mark not in (turns.CONTENT, turns.ASK, turns.PROMPT) or is_from_sub_agent(frame):
             return
         if not message and b'"toolCallId"' in frame.data:
             params = jsontext.members(jsontext.members(frame.data).get("params", b""))

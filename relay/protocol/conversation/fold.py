@@ -69,7 +69,7 @@ class Conversation:
         self._prompts: list[MessageItem] = []
         """This turn's prompts to which the agent has not given a message id."""
         self._pending: list[tuple[str, RequestItem]] = []
-        self._ledger = turns.Ledger()
+        self._tracker = turns.TurnTracker()
         self._turn: int | None = None
         self._ending: EndingItem | None = None
 
@@ -82,7 +82,7 @@ class Conversation:
 
     @property
     def running(self) -> bool:
-        return self._ledger.turn > 0
+        return self._tracker.turn > 0
 
     def tool(self, call_id: object, child: str | None = None) -> ToolItem | None:
         """The latest tool call with this id that the agent, or that sub-agent, has made.
@@ -117,10 +117,10 @@ class Conversation:
     def add(self, offset: int, data: bytes) -> Change:
         """Fold a frame that has no stored mark, as a client gets it. The frames so far decide its meaning."""
         marked = self._sub_agents.attribute(frames.parse(data, frames.NO_LIMITS))
-        (mark, request_id), was_running = self._ledger.resolve(marked), self.running
+        (mark, request_id), was_running = self._tracker.resolve(marked), self.running
         # After an announced turn, content is a straggler or a replay, and starts none.
         if not (mark == turns.CONTENT and self._ending and self._ending.turn):
-            self._ledger.fold(marked, offset)
+            self._tracker.fold(marked, offset)
         return self._apply(offset, marked.data, mark, request_id, was_running=was_running)
 
     def add_entry(self, entry: Entry) -> Change:
@@ -133,11 +133,11 @@ class Conversation:
         marked = self._sub_agents.attribute(frames.parse_stored(entry.frame))
         mark, request_id = entry.mark, marked.id or marked.key
         # An ending between turns is stored as OTHER, since it ends no turn, but a conversation shows it.
-        if mark == turns.OTHER and entry.turn <= 0 and self._ledger.resolve(marked)[0] == turns.END:
+        if mark == turns.OTHER and entry.turn <= 0 and self._tracker.resolve(marked)[0] == turns.END:
             mark = turns.END
         if mark != turns.CONTENT or entry.turn > 0:
-            self._ledger.fold(turns.MarkedFrame(entry.frame, mark, request_id), offset)
-        self._ledger.turn = entry.turn
+            self._tracker.fold(turns.MarkedFrame(entry.frame, mark, request_id), offset)
+        self._tracker.turn = entry.turn
         if entry.mark == turns.END and self._has_only_stragglers():
             # The log's turn ends here, but `reduce` lists no second ending in a row, so neither do we.
             return Change(EndingItem("ending", str(offset), None, *_outcome(jsontext.loads(entry.frame))))
@@ -260,7 +260,7 @@ class Conversation:
         """The items of that turn, or else of the running one, before its ending."""
         if not self._keeps_items:
             known = [*self._messages.values(), *self._tools.values()]
-            return [item for item in known if turn in (None, self._ledger.turn) and not self._is_past(item)]
+            return [item for item in known if turn in (None, self._tracker.turn) and not self._is_past(item)]
         if turn is None:
             return list(takewhile(_is_no_ending, reversed(self._items)))[::-1] if self.running else []
         since = self._items[bisect_left(self._items, turn, key=lambda item: int(item.key)) :]

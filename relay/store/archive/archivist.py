@@ -136,7 +136,7 @@ class Archivist:
         self._measured_at, self._is_pressed = -math.inf, False
         self._pauses: dict[Job, float] = {}
         self._working: set[asyncio.Task[None]] = set()
-        connections.on_trouble.append(owner_check.doubt)
+        connections.on_possible_loss.append(owner_check.doubt)
 
     async def run(self) -> None:
         try:

@@ -54,7 +54,7 @@ class FileStore:
         self._ownership, self._jobs, self._log, self._settings = ownership, jobs, log, settings
         self._calls = asyncio.Semaphore(_CALLS_AT_ONCE)
         self._owner_until, self._doubts = -math.inf, 0
-        connections.on_trouble.append(self._doubt_ownership)
+        connections.on_possible_loss.append(self._doubt_ownership)
 
     def require_archive(self) -> None:
         if not self._bucket.url:

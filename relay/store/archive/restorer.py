@@ -142,7 +142,7 @@ class Restorer:
             if of_files:
                 async for _ in each_at_once(look_after, of_files, progress, "Looking at files"):
                     pass
-            await self._outbox.flush(uses=True)
+            await self._outbox.flush(with_activity=True)
 
     async def _restore(self, folder: str, *, is_last: bool) -> RestoreOutcome:
         try:
@@ -202,7 +202,7 @@ class Restorer:
                 {Job("stray", session, manifest.first, n): GRACE_SECONDS for n in uploads if n}
             )
         await self._unrestored.forget(session)
-        self._outbox.add_use(session, state.updated, state.retention)
+        self._outbox.add_activity(session, state.updated, state.retention)
         return RestoreOutcome(outcome, folder)
 
     async def _expendable_tail(self, state: ArchiveState, manifest: Manifest) -> int:

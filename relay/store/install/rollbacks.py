@@ -53,7 +53,7 @@ class RollbackDetector:
         self._shards: dict[bytes, int] = {}
         """Keys on the other primaries, each with the last heartbeat that was confirmed there."""
         self._troubled = asyncio.Event()
-        connections.on_trouble.append(self._doubt)
+        connections.on_possible_loss.append(self._doubt)
         install.doubted_ms = self._doubted_in
 
     async def run(self) -> None:

@@ -66,7 +66,7 @@ class _Record(NamedTuple):
     change: Change
 
 
-class _Use(NamedTuple):
+class _Activity(NamedTuple):
     updated_ms: int
     retention_ms: int | None
     is_crowded: bool
@@ -88,13 +88,13 @@ class EventOutbox:
         self._guards: dict[str, Guard] = {}
         self._unguarded_until = 0.0
         self._records: deque[tuple[_Record, bool]] = deque()
-        self._uses: dict[str, _Use] = {}
+        self._activity: dict[str, _Activity] = {}
         self._frames: Counter[str] = Counter()
         self._hints: dict[Job, Topic] = {}
         self._unconfirmed: tuple[Publication, list[_Record], list[Guard]] | None = None
         """A publication that Redis may or may not have received. It is sent again unchanged."""
         self._periodic_at = -math.inf
-        """When the uses were last published, and the guards last renewed or cancelled."""
+        """When activity was last published, and the guards last renewed or cancelled."""
         self._is_urgent, self._publishing = asyncio.Event(), asyncio.Lock()
         self._flushing: asyncio.Task[None] | None = None
         self._removing: set[asyncio.Task[None]] = set()
@@ -155,14 +155,14 @@ class EventOutbox:
         else:
             guard.must_run = True
 
-    def add_use(
+    def add_activity(
         self, session: str, updated_ms: int, retention_ms: int | None, *, is_crowded: bool = False
     ) -> None:
         """Note that a session was written to, for the list of sessions and the archive's backlog.
 
-        A use is not a lifecycle event. Only a session's latest use is published, about once a second.
+        This is not a lifecycle event. Only a session's latest activity is published, about once a second.
         """
-        self._uses[session] = _Use(updated_ms, retention_ms, is_crowded)
+        self._activity[session] = _Activity(updated_ms, retention_ms, is_crowded)
         self._flush_soon()
 
     def count_frames(self, pool: str, count: int) -> None:
@@ -174,16 +174,16 @@ class EventOutbox:
         self._is_urgent.set()
         self._flush_soon()
 
-    async def flush(self, *, uses: bool = False) -> None:
+    async def flush(self, *, with_activity: bool = False) -> None:
         """Publish the changes now, and wait a moment for them to leave the states. Never raises."""
         with contextlib.suppress(RelayError, TimeoutError):
-            async with asyncio.timeout(None if uses else _GUARD_WAIT_SECONDS):
-                await self._publish_all(is_periodic=uses)
+            async with asyncio.timeout(None if with_activity else _GUARD_WAIT_SECONDS):
+                await self._publish_all(is_periodic=with_activity)
         if self._removing:
             await asyncio.wait(self._removing, timeout=_GUARD_WAIT_SECONDS)
 
     async def recover(self, job: Job) -> None:
-        """Publish what that guard's process has left in the session's state, and its last use."""
+        """Publish what that guard's process has left in the session's state, and its last activity."""
         keys, call = self._keys.session(job.session), self._connections.call
         names, (updated, retention), (seconds, _) = await call(
             "read", keys.slot, ("HKEYS", keys.state), ("HMGET", keys.state, "updated", "retention"), ("TIME",)
@@ -192,7 +192,9 @@ class EventOutbox:
         found = (await call("read", keys.slot, ("HMGET", keys.state, *fields)))[0] if fields else []
         publication = Publication()
         if updated:
-            publication.add_use(job.session, int(updated), retention and int(retention), is_crowded=False)
+            publication.add_activity(
+                job.session, int(updated), retention and int(retention), is_crowded=False
+            )
         for name, data in sorted(zip(fields, found, strict=True), key=lambda pair: pair[0].split(":")[2]):
             if data:
                 publication.add_change(name, job.session, data, decode_change(data), is_audited=False)
@@ -224,7 +226,7 @@ class EventOutbox:
 
     async def _keep_flushing(self) -> None:
         period, self._periodic_at = min(_FLUSH_SECONDS, self._guard_seconds / 4), time.monotonic()
-        while self._guards or self._records or self._uses or self._hints or self._unconfirmed:
+        while self._guards or self._records or self._activity or self._hints or self._unconfirmed:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(self._periodic_at + period - time.monotonic()):
                     await self._is_urgent.wait()
@@ -239,7 +241,7 @@ class EventOutbox:
                 await asyncio.sleep(_RETRY_SECONDS)
 
     async def _publish_all(self, *, is_periodic: bool = True) -> None:
-        """Publish what is waiting. Unless `is_periodic`, that is only changes and their sessions' uses."""
+        """Publish what is waiting. Unless `is_periodic`, only changes and their sessions' activity."""
         async with self._publishing:
             is_more = True
             while is_more:
@@ -263,9 +265,11 @@ class EventOutbox:
         """The next publication, the records in it, and the guards that it renews."""
         publication, records = Publication(guard_ms=milliseconds(self._guard_seconds)), list[_Record]()
         changed = [record.guard.job.session for record, _ in islice(self._records, _AT_ONCE)]
-        for session in [*changed, *islice(self._uses, _AT_ONCE * is_periodic)]:
-            if use := self._uses.pop(session, None):
-                publication.add_use(session, use.updated_ms, use.retention_ms, is_crowded=use.is_crowded)
+        for session in [*changed, *islice(self._activity, _AT_ONCE * is_periodic)]:
+            if last := self._activity.pop(session, None):
+                publication.add_activity(
+                    session, last.updated_ms, last.retention_ms, is_crowded=last.is_crowded
+                )
         while self._records and len(records) < _AT_ONCE:
             record, is_audited = self._records.popleft()
             session = record.guard.job.session
@@ -288,7 +292,7 @@ class EventOutbox:
                 break
             is_idle = (
                 not guard.unfinished
-                and session not in self._uses
+                and session not in self._activity
                 and now > guard.used_at + self._idle_seconds
             )
             if guard.must_run or is_idle:

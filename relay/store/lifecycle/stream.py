@@ -66,7 +66,9 @@ class Publication(msgspec.Struct, tag_field="op", tag="publish"):
         elif session and (change.is_listed or change.has(FeedbackGiven)):
             self.unarchived[session] = change.time_ms
 
-    def add_use(self, session: str, updated_ms: int, retention_ms: int | None, *, is_crowded: bool) -> None:
+    def add_activity(
+        self, session: str, updated_ms: int, retention_ms: int | None, *, is_crowded: bool
+    ) -> None:
         """A session that `is_crowded` has finished turns that must be archived before they are trimmed."""
         self.updated[session] = updated_ms
         self.unarchived[session] = max(updated_ms, self.unarchived.get(session, 0))

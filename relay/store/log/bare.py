@@ -10,7 +10,7 @@ from relay.protocol import frames, sub_agents, turns
 from relay.protocol.errors import RelayError
 from relay.protocol.offsets import Position, from_entry_id, to_entry_id
 from relay.protocol.reads.entries import Entry, Session
-from relay.protocol.turns import Ledger, MarkedFrame, Phase
+from relay.protocol.turns import MarkedFrame, Phase, TurnTracker
 from relay.settings import Settings
 from relay.store.bucket.layout import parse_segments
 from relay.store.log.backwards import BackwardReader, RawEntry, is_scripted
@@ -20,7 +20,7 @@ from relay.store.redis.keys import Keys
 _STARTING = (turns.PROMPT, turns.RUNNING, turns.CONTENT)
 _REMEMBERED_IDS = 10_000
 
-Progress = tuple[Position, Ledger]
+Progress = tuple[Position, TurnTracker]
 """The last bare entry that a caller has read, and the turn's state after it."""
 
 
@@ -37,23 +37,23 @@ class BareReader:
         self, session: str, position: Position, fields: list[bytes], prev: Position, progress: Progress | None
     ) -> tuple[Entry, Progress]:
         """The entry after `prev`. Handing the `progress` back with the next one saves a scan."""
-        ledger = (
-            progress[1] if progress and progress[0] == prev else (await self._ledger_at(session, prev))[0]
+        tracker = (
+            progress[1] if progress and progress[0] == prev else (await self._tracker_at(session, prev))[0]
         )
         frame = await self._attributed(session, self._parse(fields), position)
-        mark = ledger.fold(frame, position)
-        return Entry(position, frame.data, ledger.turn, mark, prev), (position, ledger)
+        mark = tracker.fold(frame, position)
+        return Entry(position, frame.data, tracker.turn, mark, prev), (position, tracker)
 
     async def turn_at(self, session: str, position: Position) -> int:
         """The turn at that position, in the form that an entry stores."""
-        return (await self._ledger_at(session, position))[0].turn
+        return (await self._tracker_at(session, position))[0].turn
 
     async def add_turn(self, session: str, state: Session) -> None:
         """Fill in a bare session's turn, its pending requests and its last ending."""
-        ledger, kept = await self._ledger_at(session, state.tail)
-        state.last_turn, state.phase = abs(ledger.turn), Phase.RUNNING if ledger.turn > 0 else Phase.IDLE
-        state.ending = kept.get(ledger.ending or 0, b"")
-        state.pending = [kept[position] for position in ledger.pending.values()]
+        tracker, kept = await self._tracker_at(session, state.tail)
+        state.last_turn, state.phase = abs(tracker.turn), Phase.RUNNING if tracker.turn > 0 else Phase.IDLE
+        state.ending = kept.get(tracker.ending or 0, b"")
+        state.pending = [kept[position] for position in tracker.pending.values()]
 
     async def add_details(self, session: str, state: Session, *, is_trimmed: bool) -> None:
         """Fill in a bare session's time, and the title of its first prompt."""
@@ -63,20 +63,22 @@ class BareReader:
         notes = (frame.note for frame in marked if frame.mark == turns.PROMPT and frame.note)
         state.details.prompt_title = next((note.title for note in notes), None)
 
-    async def _ledger_at(self, session: str, position: Position) -> tuple[Ledger, dict[Position, bytes]]:
+    async def _tracker_at(
+        self, session: str, position: Position
+    ) -> tuple[TurnTracker, dict[Position, bytes]]:
         """The turn's state after that entry, and the frames that it may point to.
 
         This goes back to a sure ending before the last turn, and folds from there.
         """
         trail: list[tuple[Position, MarkedFrame]] = []
-        has_started, ledger = False, Ledger()
+        has_started, tracker = False, TurnTracker()
         async for entry_id, fields in self._backwards.walk(session, to_entry_id(position)):
             if is_scripted(fields):
-                ledger = Ledger(int(fields[5]))
+                tracker = TurnTracker(int(fields[5]))
                 break
             at = from_entry_id(entry_id)
             frame = await self._attributed(session, self._parse(fields), at)
-            if frame.mark == turns.CONTENT and sub_agents.is_childs(frame):
+            if frame.mark == turns.CONTENT and sub_agents.is_from_sub_agent(frame):
                 continue
             if frame.mark not in (turns.ASK, turns.END):
                 frame.data = b""
@@ -85,16 +87,16 @@ class BareReader:
             if frame.key or frame.mark in _STARTING:
                 trail.append((at, frame))
             if frame.mark == turns.END and not frame.id and has_started:
-                ledger.ending = at
+                tracker.ending = at
                 break
             has_started |= frame.mark in _STARTING
         else:  # A stray bare entry may follow what has moved to the archive.
             keys = self._keys.session(session)
             [listed] = await self._connections.call("read", keys.slot, ("HGET", keys.state, "segments"))
-            ledger = Ledger(parse_segments(listed)[-1].turn if listed else 0)
+            tracker = TurnTracker(parse_segments(listed)[-1].turn if listed else 0)
         for at, frame in reversed(trail):
-            ledger.fold(frame, at)
-        return ledger, {at: frame.data for at, frame in trail}
+            tracker.fold(frame, at)
+        return tracker, {at: frame.data for at, frame in trail}
 
     async def _attributed(self, session: str, frame: MarkedFrame, position: Position) -> MarkedFrame:
         """The frame, with the flag if it is an announced sub-agent's."""

@@ -66,6 +66,6 @@ class FastAppender:
         if reply is None:
             return None
         offset, turn, prompt, now_ms, pool = reply
-        self._outbox.add_use(session, now_ms, policy.retention_ms)
+        self._outbox.add_activity(session, now_ms, policy.retention_ms)
         self._outbox.count_frames(pool.decode(), len(texts))
         return Result(offset=offset, turn=turn, prompt=prompt.decode(), retention_ms=policy.retention_ms)

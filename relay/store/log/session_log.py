@@ -387,7 +387,7 @@ class SessionLog:
         return self._connections.troubled_within(seconds)
 
     def on_possible_loss(self, listener: Callable[[], None]) -> None:
-        self._connections.on_trouble.append(listener)
+        self._connections.on_possible_loss.append(listener)
 
     async def _fields(self, session: str, *names: str) -> list[bytes | None]:
         keys = self._keys.session(session)

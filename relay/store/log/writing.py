@@ -226,7 +226,7 @@ class LogWriter:
         packed, *record = reply
         result = decode_result(packed)
         if result.updated_ms and not result.replayed:
-            self._outbox.add_use(
+            self._outbox.add_activity(
                 session, result.updated_ms, result.retention_ms, is_crowded=result.is_crowded
             )
             self._outbox.count_frames(result.pool, result.added)

@@ -34,7 +34,7 @@ class Connections:
         self.on_push: Callable[[Link, Any], None] = lambda link, reply: None
         self.on_reroute: Callable[[], None] = lambda: None
         """Called when a link has failed or a slot has moved."""
-        self.on_trouble: list[Callable[[], None]] = []
+        self.on_possible_loss: list[Callable[[], None]] = []
         """Called when Redis may have lost writes."""
         self.has_answered = False
         self.observe: Callable[[float | None], None] = lambda seconds: None
@@ -261,7 +261,7 @@ class Connections:
         self._troubled_at = time.monotonic()
         self.on_reroute()
         if link.connected_at:  # A link that never connected cannot have lost writes.
-            self._notify_trouble()
+            self._notify_possible_loss()
 
     def _changed(self) -> None:
         primaries = self._topology.primaries
@@ -274,8 +274,8 @@ class Connections:
             replaced.stop()
         self.on_reroute()
 
-    def _notify_trouble(self) -> None:
-        for listener in self.on_trouble:
+    def _notify_possible_loss(self) -> None:
+        for listener in self.on_possible_loss:
             listener()
 
 

@@ -108,7 +108,7 @@ async def test_readers_that_resume_together_share_their_reads_and_each_gets_its_
         written.append([f"user-{number % 30}:{batch * 20 + number}" for number in range(150)])
         turn = [frames.from_dict(prompt("Hi")), frames.from_dict(ending())]
         await asyncio.gather(*(writer.log.append(name, turn) for name in written[-1]))
-        await writer._outbox.flush(uses=True)
+        await writer._outbox.flush(with_activity=True)
     await writer.close()
 
     async def resume(relay, prefix, batch):

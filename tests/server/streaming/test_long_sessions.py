@@ -15,7 +15,7 @@ from relay.protocol.reads import compaction
 from relay.protocol.reads.entries import Entry, Extent, Page, Session
 from relay.protocol.reads.reading import Reading
 from relay.protocol.reads.stream_events import Frames
-from relay.protocol.turns import Ledger
+from relay.protocol.turns import TurnTracker
 from tests.harness import transcripts
 from tests.harness.processes import run_relay
 from tests.harness.streams import (
@@ -79,7 +79,7 @@ def history(entries, after, page_size, compact):
 
 @given(st.lists(st.one_of(_chunks, _chunks, _others), max_size=25), st.integers(1, 8), st.booleans())
 def test_compacted_and_plain_history_build_the_same_conversation_from_any_cursor(messages, page_size, tight):
-    entries, ledger = [], Ledger()
+    entries, ledger = [], TurnTracker()
     for offset, message in enumerate(messages, 1):
         frame = frames.parse(json.dumps(message).encode(), frames.NO_LIMITS)
         mark = ledger.fold(frame, offset)

@@ -33,7 +33,7 @@ class Case:
     """Whether the connection breaks between `turn_end` and its frame."""
 
     def __post_init__(self):
-        ledger, self.running, self.end = turns.Ledger(), [False], None
+        ledger, self.running, self.end = turns.TurnTracker(), [False], None
         for position, frame in enumerate(self.log, 1):
             mark = ledger.fold(frames.from_dict(frame), position)
             self.running.append(ledger.turn > 0)

@@ -263,7 +263,7 @@ async def test_a_restore_that_is_cut_off_leaves_the_503_and_the_buckets_retentio
     site = open_site(empty := stack.redis(), folder)
     async with contextlib.aclosing(site.store.archive.restore(lambda *_: None)) as outcomes:
         await anext(outcomes)
-    await site.store._outbox.flush(uses=True)
+    await site.store._outbox.flush(with_activity=True)
     relay = serve(empty, max_frames=1000)
     assert relay.http.post("/v1/sessions/new/frames", json=chunk("x")).json()["code"] == "restore_needed"
     assert command(empty, "restore").returncode == 0

@@ -252,7 +252,7 @@ async def test_an_old_backup_erases_nothing_and_restore_brings_it_up(redis, plac
         await archived(site, session, "a")
     await site.append("unmoved", *turn("b"))
     await site.append("grown", *turn("b"))
-    await site.store._outbox.flush(uses=True)
+    await site.store._outbox.flush(with_activity=True)
     backup = back_up(redis)
     del backup[b"relay:{expired}:state"]  # by its own clock, it has
     for session in ("grown", "expired", "new"):

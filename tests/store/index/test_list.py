@@ -63,9 +63,9 @@ async def test_pages_of_the_index_agree_with_a_plain_sort(redis, session, spread
         (rng.sample(names, 5000) + dormant[:20], now),
     ):
         for name in touched:
-            store._outbox.add_use(name, time := latest - rng.randrange(spread_ms), None)
+            store._outbox.add_activity(name, time := latest - rng.randrange(spread_ms), None)
             times[name] = max(time, times.get(name, 0))
-        await store._outbox.flush(uses=True)
+        await store._outbox.flush(with_activity=True)
     await store.lifecycle.publish(Publication(removed=(removed := rng.sample(names, 500))))
     since = now - spread_ms * 5 // 4
     everything = sorted(times.keys() - removed, key=lambda name: (times[name], name.encode()), reverse=True)
