@@ -15,7 +15,6 @@ from tests.harness.tools import npm_package
 from tests.harness.waiting import PATIENCE
 
 PAGE = "docs/how-to/copilotkit.md"
-LOGIN = 'export const userOf = (request) => ({ id: /user=(\\w+)/.exec(request.headers.get("Cookie"))[1] });'
 TYPED_USE = """
 import { CopilotRuntime } from "@copilotkit/runtime/v2";
 import { RelayAgent, RelayRunner } from "acp-relay-client/copilotkit";
@@ -35,9 +34,8 @@ def test_the_guide_to_copilotkit(stack):
     desk.env |= {"RELAY_JWT_SECRET": SECRET, **NO_TELEMETRY}
     options = {"cwd": desk.folder, "env": clean_env(**desk.env), "timeout": PATIENCE, "text": True}
     serve, worker = blocks(PAGE, "sh")
-    for name, code in zip(["runtime.mjs", "page.mjs"], blocks(PAGE, "js"), strict=True):
+    for name, code in zip(["login.mjs", "runtime.mjs", "page.mjs"], blocks(PAGE, "js"), strict=True):
         desk.save(name, code.replace("4000", str(port)))
-    desk.save("login.mjs", LOGIN)
     desk.save("use.mts", TYPED_USE)
 
     runtime = desk.start("node runtime.mjs")
