@@ -1,10 +1,13 @@
 """When to try again, and with how much."""
 
 import asyncio
+import contextlib
 import math
 import random
+import re
 import time
 from collections.abc import Awaitable, Callable
+from email.utils import parsedate_to_datetime
 from typing import TypeVar
 
 from relay.protocol.errors import RelayError, is_retryable
@@ -58,3 +61,12 @@ class Halving:
         """Note that `count` frames were refused. If that was one, returns what is wrong with it."""
         self.frames = count // 2 or self._most
         return None if count > 1 else error.detail.removeprefix("line 1: ")
+
+
+def parse_retry_after(header: str) -> float | None:
+    """The seconds that a Retry-After header asks for. The header has a number of seconds, or a date."""
+    if re.fullmatch(r"[0-9]{1,12}(\.[0-9]+)?", text := header.strip()):
+        return float(text)
+    with contextlib.suppress(ValueError, OverflowError):
+        return max(0.0, parsedate_to_datetime(text).timestamp() - time.time())
+    return None

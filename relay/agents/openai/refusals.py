@@ -1,16 +1,14 @@
 """Reads a server's error: what it says, and whether waiting or a smaller request would help. No I/O."""
 
-import contextlib
 import re
-import time
 from collections.abc import Mapping
-from email.utils import parsedate_to_datetime
 
 from relay.agents.endpoint import EndpointError
 from relay.agents.openai.redaction import Redactor
 from relay.protocol import jsontext
 from relay.protocol.conversation.items import string_or
 from relay.protocol.jsontext import member
+from relay.retries import parse_retry_after
 
 _SHOWN_CHARS, _READ_CHARS = 400, 4000
 _ABOUT_THE_KEY = (401, 403, 407)
@@ -75,10 +73,4 @@ class Refusal(EndpointError):
 
     @property
     def retry_after(self) -> float | None:
-        """In seconds. The header has those, or a date."""
-        given = self._headers.get("retry-after", "").strip()
-        if re.fullmatch(r"[0-9]{1,12}(\.[0-9]+)?", given):
-            return float(given)
-        with contextlib.suppress(ValueError, OverflowError):
-            return max(0.0, parsedate_to_datetime(given).timestamp() - time.time())
-        return None
+        return parse_retry_after(self._headers.get("retry-after", ""))

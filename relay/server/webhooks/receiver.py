@@ -16,6 +16,7 @@ import aiohttp
 import httpx2
 import yarl
 
+from relay.retries import parse_retry_after
 from relay.server.webhooks.signing import Signer
 from relay.settings import Settings
 
@@ -54,7 +55,8 @@ class Receiver:
             return Attempt("delivered")
         cause = f"it answered {response.status}"
         if response.status in _OVERLOADED:
-            return Attempt("unavailable", cause, _seconds(response.headers.get("Retry-After", "")))
+            seconds = parse_retry_after(response.headers.get("Retry-After", "")) or 0
+            return Attempt("unavailable", cause, min(seconds, _MOST_RETRY_AFTER_SECONDS))
         return Attempt("refused", cause + ", and redirects are not followed" * (300 <= response.status < 400))
 
     async def close(self) -> None:
@@ -95,11 +97,6 @@ async def _skip_body(response: aiohttp.ClientResponse) -> None:
             left = _MOST_BODY_BYTES
             while left > 0 and (part := await response.content.readany()):
                 left -= len(part)
-
-
-def _seconds(retry_after: str) -> float:
-    is_number = retry_after.isascii() and retry_after.isdigit()
-    return min(float(retry_after), _MOST_RETRY_AFTER_SECONDS) if is_number else 0
 
 
 def _cause_of(error: Exception) -> str:
