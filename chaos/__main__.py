@@ -63,13 +63,13 @@ def main(scenario, turns, topology, seed, redis_replicas, **given):
         _announce("log", options)
         result = asyncio.run(run(options, click.echo))
         click.echo(report(result) + "\n")
-        failed += [options.topology] if result.violations or result.unfinished else []
+        failed += [options.topology] if result.has_failed else []
     if "steps" in scenarios:
         options = steps.Options(runs[0].topology, seed, turns, runs[0].redis_replicas, live=given["pages"])
         _announce("steps", options)
         result = asyncio.run(steps.run(options, click.echo))
         click.echo(report_steps(result) + "\n")
-        failed += ["turns with steps"] if result.violations or result.unfinished else []
+        failed += ["turns with steps"] if result.has_failed else []
     click.echo(f"FAILED on {', '.join(failed)}." if failed else "The promise held.")
     sys.exit(bool(failed))
 

@@ -2,15 +2,11 @@
 
 import asyncio
 import contextlib
-import json
 import random
-import shutil
 import signal
-import tempfile
 import time
 import traceback
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field
 
 import aiohttp
 
@@ -20,6 +16,7 @@ from chaos.clients import Client
 from chaos.deletes import Deleter
 from chaos.deployment import Deployment
 from chaos.evidence import Delete, Session, Webhook, offset_of
+from chaos.outcome import Outcome
 from chaos.pages import CLIENTS, open_pages
 from chaos.readers import SILENCE_SECONDS, DataWorks, Native
 from chaos.tokens import BRIEF, LASTING, Token
@@ -53,13 +50,12 @@ class Options:
 
 
 @dataclass
-class Result:
+class Result(Outcome):
     sessions: list[Session] = field(default_factory=list)
     deletes: list[Delete] = field(default_factory=list)
     webhooks: list[Webhook] = field(default_factory=list)
     stranded: dict[str, int] = field(default_factory=dict)
     """On a Cluster, how many of each session's changes never reached the lifecycle stream."""
-    findings: list[Finding] = field(default_factory=list)
     injected: list[tuple[str, float, float]] = field(default_factory=list)
     recoveries: list[float] = field(default_factory=list)
     """For each reader of each replica that was killed alone, the seconds until it was live again."""
@@ -68,10 +64,6 @@ class Result:
     archived: int = 0
     cut_moves: int = 0
     """Those in which a fault came between the upload and the trim."""
-    seconds: float = 0
-    unfinished: str = ""
-    """Why the run itself broke down, if it did. Nothing is then judged."""
-    kept: Path | None = None
 
     @property
     def violations(self):
@@ -100,8 +92,8 @@ async def run(options, say=lambda line: None, keep_in=None):
         if options.webhooks and not result.unfinished:
             evidence = (result.webhooks, result.sessions, result.deletes, site.rollbacks, result.stranded)
             result.findings += webhooks.check(*evidence, time.time() - time.monotonic())
-        if result.violations or result.unfinished:
-            result.kept = _keep(site, result, keep_in)
+        if result.has_failed:
+            result.keep(keep_in, site.processes())
     result.seconds = time.monotonic() - started
     return result
 
@@ -343,12 +335,3 @@ async def _until(condition, seconds=PATIENCE):
                 await asyncio.sleep(0.1)
             return True
     return False
-
-
-def _keep(site, result, parent):
-    folder = Path(tempfile.mkdtemp(prefix="chaos-", dir=parent))
-    for name, process in site.processes().items():
-        shutil.copy(process.folder / "output", folder / f"{name}.log")
-    clock = {"unix_time_at_zero": time.time() - time.monotonic()}
-    (folder / "evidence.json").write_text(json.dumps(clock | asdict(result)))
-    return folder

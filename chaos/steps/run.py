@@ -2,20 +2,17 @@
 
 import asyncio
 import contextlib
-import json
 import random
-import shutil
 import signal
-import tempfile
 import time
 import traceback
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field
 
 import aiohttp
 
 from chaos.checker import Finding
 from chaos.deployment import TOPOLOGIES
+from chaos.outcome import Outcome
 from chaos.steps import checker
 from chaos.steps.clients import Chat, open_live_reader
 from chaos.steps.evidence import Fault, Turn, calls_in
@@ -39,15 +36,10 @@ class Options:
 
 
 @dataclass
-class Result:
+class Result(Outcome):
     undisturbed: list[Turn] = field(default_factory=list)
     turns: list[Turn] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)
-    seconds: float = 0
-    unfinished: str = ""
-    """Why the run itself broke down, if it did. Nothing is then judged."""
-    kept: Path | None = None
 
     @property
     def violations(self):
@@ -69,7 +61,7 @@ async def run(options, say=lambda line: None, keep_in=None):
             site.result.unfinished = traceback.format_exc()
         else:
             site.judge()
-        if site.result.violations or site.result.unfinished:
+        if site.result.has_failed:
             site.keep(keep_in)
     site.result.seconds = time.monotonic() - started
     return site.result
@@ -162,13 +154,7 @@ class _Run:
                 self._fail(name, f"after SIGTERM it exited with {process.exit_codes}")
 
     def keep(self, parent):
-        folder = Path(tempfile.mkdtemp(prefix="chaos-", dir=parent))
-        for name, process in self._processes.items():
-            shutil.copy(process.folder / "output", folder / f"{name}.log")
-        shutil.copy(self._journal, folder)
-        clock = {"unix_time_at_zero": time.time() - time.monotonic()}
-        (folder / "evidence.json").write_text(json.dumps(clock | asdict(self.result)))
-        self.result.kept = folder
+        self.result.keep(parent, self._processes, self._journal)
 
     def _fail(self, where, detail):
         self.result.findings.append(Finding("failure", where, detail))
