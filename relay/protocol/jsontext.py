@@ -220,6 +220,16 @@ def member(value: object, *path: str) -> Any:
     return value
 
 
+def picked(members: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    """The members with these names, including any that is null."""
+    return {name: members[name] for name in names if name in members}
+
+
+def non_null(members: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    """The members with these names, except any that is null."""
+    return {name: members[name] for name in names if members.get(name) is not None}
+
+
 def plain(value: Any) -> dict[str, Any]:
     """A mapping, or a Pydantic model with the field names that it has on the wire, as a dict."""
     if isinstance(value, Mapping):

@@ -5,7 +5,7 @@ these names for something of its own, so a value of another type is passed over.
 """
 
 from relay.protocol.conversation.items import Object, object_or_empty, objects_in, string_or
-from relay.protocol.jsontext import as_text, member
+from relay.protocol.jsontext import as_text, member, non_null
 
 _NUMBERS = {"temperature": "temperature", "top_p": "top_p", "max_output_tokens": "max_tokens"}
 
@@ -30,7 +30,7 @@ def parameters_in(meta: Object) -> Object:
             found["parallel_tool_calls"] = meta["parallel_tool_calls"]
     form = object_or_empty(member(meta, "text", "format"))
     if form.get("type") == "json_schema":
-        schema = _picked(form, "name", "description", "schema", "strict")
+        schema = non_null(form, "name", "description", "schema", "strict")
         found["response_format"] = {"type": "json_schema", "json_schema": schema}
     elif form.get("type") not in (None, "text"):
         found["response_format"] = form
@@ -46,7 +46,7 @@ def _tools(given: object) -> list[Object]:
     by_name = [object_or_empty(each) | {"name": name} for name, each in object_or_empty(given).items()]
     functions = [
         {"parameters": {"type": "object", "properties": {}}}
-        | _picked(each, "name", "description", "parameters", "strict")
+        | non_null(each, "name", "description", "parameters", "strict")
         for each in objects_in(given) or by_name
         if isinstance(each.get("name"), str)
     ]
@@ -63,7 +63,3 @@ def _tool_choice(given: object, tools: list[Object]) -> Object:
     if member(given, "type") == "function":
         return {"tool_choice": {"type": "function", "function": {"name": member(given, "name")}}}
     return {"tool_choice": given} if isinstance(given, str | dict) else {}
-
-
-def _picked(given: Object, *names: str) -> Object:
-    return {name: given[name] for name in names if given.get(name) is not None}

@@ -13,7 +13,7 @@ from relay.dialects.ag_ui.state import State
 from relay.protocol import jsontext
 from relay.protocol.conversation import placeholders
 from relay.protocol.conversation.items import Object, object_or_empty, objects_in, string_or
-from relay.protocol.jsontext import member
+from relay.protocol.jsontext import member, non_null
 
 MESSAGES_CHANGED = "_MESSAGES_CHANGED"
 """The type of an event that never leaves the relay. Its members are those of an `_ag_ui/messages` frame."""
@@ -103,7 +103,7 @@ class Thread:
             case "TEXT_MESSAGE_START" | "REASONING_MESSAGE_START":
                 if event["messageId"] not in self._by_id:
                     blank = {"id": event["messageId"], "role": event.get("role", "assistant"), "content": ""}
-                    self.append(blank | _picked(event, "name", "subagentRunId"))
+                    self.append(blank | non_null(event, "name", "subagentRunId"))
                 return self._text(event["messageId"])
             case "TEXT_MESSAGE_CONTENT" | "REASONING_MESSAGE_CONTENT":
                 self._grow(message := self._text(event["messageId"]), "content", event["delta"])
@@ -135,7 +135,7 @@ class Thread:
                     known |= {"content": content.value, "activityType": event["activityType"]}
                 return known
             case "RUN_ERROR":  # Without this, half an answer would look whole after a reload.
-                failure = {"activityType": "error", "content": _picked(event, "message", "code")}
+                failure = {"activityType": "error", "content": non_null(event, "message", "code")}
                 self.append({"id": f"error-{self.turn}", "role": "activity", **failure})
             case "MESSAGES_SNAPSHOT":
                 given = {each["id"]: each for each in event["messages"] if isinstance(each["role"], str)}
@@ -208,7 +208,7 @@ class Thread:
         parent = self._first(self._by_id.get(parent_id)) if parent_id else None
         if not parent or parent["role"] != "assistant":
             blank = {"id": call_id if parent else parent_id or call_id, "role": "assistant"}
-            parent = self.append(blank | _picked(event, "subagentRunId"))
+            parent = self.append(blank | non_null(event, "subagentRunId"))
         call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": ""}}
         parent["toolCalls"] = [*(parent.get("toolCalls") or ()), call]
         self.calls[call_id] = [parent]
@@ -216,7 +216,7 @@ class Thread:
 
     def _add_result(self, event: Object) -> Object:
         result = {"id": event["messageId"], "role": "tool", "toolCallId": event["toolCallId"]}
-        result |= _picked(event, "content", "subagentRunId")
+        result |= non_null(event, "content", "subagentRunId")
         self._awaited.pop(result["toolCallId"], None)
         self._join_deltas()
         for known in self._by_id.get(result["id"], ()):
@@ -228,11 +228,11 @@ class Thread:
 
     def _set_activity(self, event: Object) -> Object | None:
         activity = {"id": event["messageId"], "role": "activity"}
-        activity |= _picked(event, "activityType", "content", "subagentRunId")
+        activity |= non_null(event, "activityType", "content", "subagentRunId")
         if (known := self.get(activity["id"])) is None:
             return self.append(activity)
         if event.get("replace", True):
-            kept = _picked(known, "metadata") if known["role"] == "activity" else {}
+            kept = non_null(known, "metadata") if known["role"] == "activity" else {}
             self._replace(known, activity | kept)
         return known if known["role"] == "activity" else None
 
@@ -357,7 +357,3 @@ def _copy_of(message: Object) -> Object:
         call | {"function": dict(object_or_empty(member(call, "function")))} for call in objects_in(calls)
     ]
     return message | {"toolCalls": copies}
-
-
-def _picked(event: Object, *names: str) -> Object:
-    return {name: event[name] for name in names if event.get(name) is not None}

@@ -13,7 +13,7 @@ from relay.dialects.chat.encoder import Events
 from relay.dialects.chat.page_tools import ToolResult
 from relay.protocol import jsontext
 from relay.protocol.conversation.items import Object, object_or_empty, objects_in
-from relay.protocol.jsontext import member
+from relay.protocol.jsontext import member, non_null, picked
 
 NEW_RESPONSE, WHOLE_MESSAGE, PAGE_RESULT = "_new-response", "_whole-message", "_page-result"
 """The types of chunks that never leave the relay. They say what happened between two responses."""
@@ -157,7 +157,7 @@ class AssistantMessages:
             known = self._data.get((chunk["type"], chunk.get("id"))) or self._add(dict(chunk))
             known["data"] = chunk.get("data")
         elif chunk["type"] in _OWN_PARTS:
-            self._add(_picked(chunk, "type", *_OWN_PARTS[chunk["type"]]))
+            self._add(non_null(chunk, "type", *_OWN_PARTS[chunk["type"]]))
         elif chunk["type"] == "start-step":
             self._add({"type": "step-start"})
         elif chunk["type"] == "reset-step":
@@ -185,17 +185,17 @@ class AssistantMessages:
             part = {"type": kind, **named, "text": _Deltas(), "state": "streaming"}
             self._texts[kind, chunk["id"]] = self._add(part)
         part = self._texts[kind, chunk["id"]]
-        part |= _picked(chunk, "providerMetadata")
+        part |= non_null(chunk, "providerMetadata")
         if step == "delta":
             part["text"].append(str(chunk["delta"]))
         elif step == "end":
-            part |= {"state": "done"} | (_picked(chunk, "citations") if kind == "text" else {})
+            part |= {"state": "done"} | (non_null(chunk, "citations") if kind == "text" else {})
             del self._texts[kind, chunk["id"]]
 
     def _apply_to_tool(self, step: str, chunk: Object) -> None:
         if step == "approval-response":
             part = self._approvals[chunk["approvalId"]]
-            part["approval"] = part["approval"] | _picked(chunk, "approved", "reason")
+            part["approval"] = part["approval"] | non_null(chunk, "approved", "reason")
             return _update(part, "approval-responded", chunk)
         if step in ("input-start", "input-available", "input-error"):
             return self._apply_input(step, chunk)
@@ -205,15 +205,15 @@ class AssistantMessages:
         elif step == "approval-request":
             self._approvals[chunk["approvalId"]] = part
             # An ACP agent may ask about a call that is over. The SDK refuses such a part if it has an output.
-            _replace(part, _present(part, "input", "rawInput") | {"approval": _approval(chunk)})
+            _replace(part, picked(part, "input", "rawInput") | {"approval": _approval(chunk)})
             part["state"] = "approval-requested"
         elif step == "output-denied":
             part["state"] = "output-denied"
         elif step in ("output-available", "output-error"):
             is_error, given = step == "output-error", _finished(part)
             kept = ["input", *["rawInput"] * (is_error and part["type"] != "dynamic-tool")]
-            outcome = _present(chunk, "errorText") if is_error else _present(chunk, "output", "preliminary")
-            _replace(part, _present(given, *kept) | outcome | _picked(chunk, "toolMetadata"))
+            outcome = picked(chunk, "errorText") if is_error else picked(chunk, "output", "preliminary")
+            _replace(part, picked(given, *kept) | outcome | non_null(chunk, "toolMetadata"))
             _update(part, step, chunk)
             if "approved" not in part.get("approval", {"approved": True}):  # The request got no answer.
                 del part["approval"]
@@ -233,7 +233,7 @@ class AssistantMessages:
             "input-available": ("input-available", ("input", "title")),
             "input-error": ("output-error", ("input", "errorText")),
         }[step]
-        _replace(part, naming | _present(chunk, *names, "toolMetadata"))
+        _replace(part, naming | picked(chunk, *names, "toolMetadata"))
         _update(part, state, chunk)
 
 
@@ -260,7 +260,7 @@ def _replace(part: Object, members: Object) -> None:
 
 
 def _update(part: Object, state: str, chunk: Object) -> None:
-    part |= {"state": state} | _picked(chunk, "providerExecuted")
+    part |= {"state": state} | non_null(chunk, "providerExecuted")
     if (metadata := chunk.get("providerMetadata")) is not None:
         part["resultProviderMetadata" if state.startswith("output") else "callProviderMetadata"] = metadata
 
@@ -268,22 +268,13 @@ def _update(part: Object, state: str, chunk: Object) -> None:
 def _approval(chunk: Object) -> Object:
     named = {ours: chunk[name] for name, ours in _APPROVAL_MEMBERS.items() if chunk.get(name) is not None}
     automatic = {"isAutomatic": True} if chunk.get("isAutomatic") is True else {}
-    return {"id": chunk["approvalId"], **named, **automatic, **_present(chunk, "inputSchemaInput")}
+    return {"id": chunk["approvalId"], **named, **automatic, **picked(chunk, "inputSchemaInput")}
 
 
 def _merged(old: object, new: object) -> object:
     if not (isinstance(old, dict) and isinstance(new, dict)):
         return new
     return old | {key: _merged(old.get(key), value) for key, value in new.items() if key not in _UNSAFE_KEYS}
-
-
-def _picked(source: Object, *names: str) -> Object:
-    return {name: source[name] for name in names if source.get(name) is not None}
-
-
-def _present(source: Object, *names: str) -> Object:
-    """Unlike `_picked`, this keeps a null."""
-    return {name: source[name] for name in names if name in source}
 
 
 def chunks_of(message: Object, *, runs_tools: bool) -> Events:
@@ -297,9 +288,9 @@ def chunks_of(message: Object, *, runs_tools: bool) -> Events:
         if (kind := str(part.get("type"))) in ("text", "reasoning"):
             named = {"id": str(part.get("id", f"part-{place}"))}
             chunks += [
-                {"type": f"{kind}-start", **named, **_picked(part, "providerMetadata")},
+                {"type": f"{kind}-start", **named, **non_null(part, "providerMetadata")},
                 {"type": f"{kind}-delta", **named, "delta": str(part.get("text", ""))},
-                {"type": f"{kind}-end", **named, **_picked(part, "citations")},
+                {"type": f"{kind}-end", **named, **non_null(part, "citations")},
             ]
         elif is_tool(part):
             chunks += _chunks_of_tool(part, runs_tools)
@@ -320,7 +311,7 @@ def chunks_of_last_step(before: Object, after: Object) -> Events:
         made = chunks_of({"id": "", "parts": [part]}, runs_tools=False)[1:]
         if "approved" in (approval := object_or_empty(part.get("approval"))):
             named = {"approvalId": approval.get("id"), "toolCallId": part.get("toolCallId")}
-            answer = {"type": "tool-approval-response", **named, **_picked(approval, "approved", "reason")}
+            answer = {"type": "tool-approval-response", **named, **non_null(approval, "approved", "reason")}
             at = len(made) - str(part.get("state")).startswith("output")
             made[at:at] = [{"type": "tool-approval-request", **named}, answer]
         chunks += made
@@ -331,10 +322,10 @@ def _chunks_of_tool(part: Object, runs_tools: bool) -> Events:
     call = {"toolCallId": str(part.get("toolCallId"))}
     is_dynamic = part["type"] == "dynamic-tool"
     name = str(part.get("toolName")) if is_dynamic else part["type"].removeprefix("tool-")
-    start = call | {"toolName": name} | _picked(part, "providerExecuted", "title", "toolMetadata")
+    start = call | {"toolName": name} | non_null(part, "providerExecuted", "title", "toolMetadata")
     start |= ({"dynamic": True} if is_dynamic else {}) | _metadata(part, "callProviderMetadata")
     outcome = {
-        "output-available": {"output": part.get("output"), **_picked(part, "preliminary")},
+        "output-available": {"output": part.get("output"), **non_null(part, "preliminary")},
         "output-error": {"errorText": str(part.get("errorText", ""))},
         "output-denied": {},
     }.get(state := str(part.get("state")))

@@ -19,7 +19,7 @@ from relay.protocol import files, frames, jsontext, subjects, turns
 from relay.protocol.conversation import ag_ui_frames
 from relay.protocol.conversation.folded import FoldedTurn
 from relay.protocol.conversation.items import Object, object_or_empty
-from relay.protocol.jsontext import member
+from relay.protocol.jsontext import member, picked
 from relay.protocol.pausable import Pausable
 from relay.protocol.reads.entries import Entry
 
@@ -96,7 +96,7 @@ class TurnCopier:
             meta = object_or_empty(result.get("_meta"))
             tools = _tool_names(meta.get(page_tools.INPUT_META))
             _set_meta(
-                result, _picked(meta, *_OF_AN_ANSWER) | ({page_tools.INPUT_META: tools} if tools else {})
+                result, picked(meta, *_OF_AN_ANSWER) | ({page_tools.INPUT_META: tools} if tools else {})
             )
         elif mark == turns.CANCEL and self._is_share:
             _set_meta(params, {})
@@ -106,12 +106,12 @@ class TurnCopier:
     def _of_prompt(self, meta: Object) -> Object:
         """The parent goes, since a copy has one branch. So do the ids of the chat and the run."""
         old = object_or_empty(meta.get("relay"))
-        ours = _picked(old, "messageId", "metadata", *["sub"] * (not self._is_share))
+        ours = picked(old, "messageId", "metadata", *["sub"] * (not self._is_share))
         for dialect, names in _OF_A_MESSAGE.items():
-            kept = _picked(object_or_empty(old.get(dialect)), *names, *["resume"] * (not self._is_share))
+            kept = picked(object_or_empty(old.get(dialect)), *names, *["resume"] * (not self._is_share))
             ours |= {dialect: kept} if kept else {}
         if OPENAI_META in old and not self._is_share:
-            ours[OPENAI_META] = _picked(object_or_empty(old[OPENAI_META]), SYSTEM_TEXTS)
+            ours[OPENAI_META] = picked(object_or_empty(old[OPENAI_META]), SYSTEM_TEXTS)
         others = _tool_names(meta) if self._is_share else {**meta}
         others.pop("relay", None)
         return others | ({"relay": ours} if ours else {})
@@ -160,10 +160,6 @@ def _tool_names(meta: object) -> Object:
     """A chat shows the result of a page's tool only if the page had offered that tool."""
     offered = sorted(page_tools.tool_names(meta))
     return {"tools": [{"name": name} for name in offered]} if offered else {}
-
-
-def _picked(members: Object, *names: str) -> Object:
-    return {name: members[name] for name in names if name in members}
 
 
 def _set_meta(holder: Object, meta: Object) -> None:
