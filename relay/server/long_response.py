@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from relay.protocol.errors import RelayError
 from relay.server.connection import EXTENSION, Connection
-from relay.server.responses import PRIVATE_HEADERS
+from relay.server.responses import PRIVATE_HEADERS, encode_headers, wait_for_disconnect
 from relay.server.streaming.streams import Streams
 
 _AT_ONCE_BYTES = 64 * 1024
@@ -33,7 +33,7 @@ class LongResponse:
             body = await self._next_body()
             if len(body) < _AT_ONCE_BYTES:
                 return await Response(body, 200, PRIVATE_HEADERS, self._media_type)(scope, receive, send)
-            leaving = asyncio.create_task(self._until_disconnect(receive))
+            leaving = asyncio.create_task(wait_for_disconnect(receive))
             try:
                 await self._send_all(body, send, leaving)
             except (RelayError, TimeoutError):
@@ -48,8 +48,7 @@ class LongResponse:
 
     async def _send_all(self, body: bytes, send: Send, leaving: asyncio.Task[None]) -> None:
         headers = {"Content-Type": self._media_type, **PRIVATE_HEADERS}
-        encoded = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
-        await send({"type": "http.response.start", "status": 200, "headers": encoded})
+        await send({"type": "http.response.start", "status": 200, "headers": encode_headers(headers)})
         while body:
             self.progress_at = time.monotonic()
             self._streams.mark_blocked(self)
@@ -69,8 +68,3 @@ class LongResponse:
             parts.append(part)
             size += len(part)
         return b"".join(parts)
-
-    @staticmethod
-    async def _until_disconnect(receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass

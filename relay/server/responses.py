@@ -1,10 +1,12 @@
 """Responses: JSON, and errors as RFC 9457 problem documents."""
 
+from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Annotated, Any
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 from starlette.responses import Response
+from starlette.types import Receive
 
 from relay.protocol import jsontext
 from relay.protocol.errors import STATUS, RelayError, public_message, retry_after, status
@@ -32,11 +34,16 @@ class Problem(Struct, rename="camel"):
     ] = UNSET
 
 
+def encode_headers(headers: Mapping[str, str]) -> list[tuple[bytes, bytes]]:
+    """The headers as ASGI takes them."""
+    return [(name.lower().encode(), value.encode()) for name, value in headers.items()]
+
+
 class _JsonResponse(Response):
     """Starlette's constructor would encode the same headers anew for each append."""
 
     media_type, background = "application/json", None
-    _PRIVATE = tuple((name.lower().encode(), value.encode()) for name, value in PRIVATE_HEADERS.items())
+    _PRIVATE = tuple(encode_headers(PRIVATE_HEADERS))
 
     def __init__(self, body: bytes, status_code: int) -> None:
         self.body, self.status_code = body, status_code
@@ -63,3 +70,8 @@ def problem(error: RelayError, request_id: str = "") -> Response:
 def error_headers(error: RelayError) -> dict[str, str]:
     waiting = {"Retry-After": str(seconds)} if (seconds := retry_after(error)) else {}
     return waiting | ({"WWW-Authenticate": "Bearer"} if error.code == "unauthorized" else {})
+
+
+async def wait_for_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from relay.protocol.errors import RelayError
 from relay.server.connection import EXTENSION
+from relay.server.responses import encode_headers, wait_for_disconnect
 from relay.settings import KIB, Settings
 from relay.store import PART_BYTES, FileStore, StoredFile
 
@@ -88,7 +89,10 @@ class FileResponse:
             await self._begin()
             return await send({"type": "http.response.body"})
         with self._transfers.download(self._holder):
-            copying, leaving = asyncio.create_task(self._copy()), asyncio.create_task(_disconnect(receive))
+            copying, leaving = (
+                asyncio.create_task(self._copy()),
+                asyncio.create_task(wait_for_disconnect(receive)),
+            )
             try:
                 await asyncio.wait([copying, leaving], return_when=asyncio.FIRST_COMPLETED)
                 if copying.done():
@@ -123,9 +127,10 @@ class FileResponse:
             "Accept-Ranges": "bytes",
             "Content-Length": str(self._end - self._position),
         }
-        encoded = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
         self._has_begun = True
-        await self._send({"type": "http.response.start", "status": self._status, "headers": encoded})
+        await self._send(
+            {"type": "http.response.start", "status": self._status, "headers": encode_headers(headers)}
+        )
 
     async def _copy(self) -> None:
         while self._position < self._end:
@@ -160,8 +165,3 @@ class FileResponse:
                 return False
         self._sending.result()
         return True
-
-
-async def _disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass

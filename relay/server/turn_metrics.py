@@ -4,15 +4,15 @@ A writer may be any program, which no Prometheus scrapes. So every replica count
 """
 
 from collections.abc import Iterable
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from relay.protocol.frames import OUTCOMES
-from relay.store.events import Change, FirstContent, FramesStored, TurnEnded, TurnRetried
+from relay.store.events import Change, FirstContent, FramesStored, RetryCause, TurnEnded, TurnRetried
 
 _TOKEN_KINDS = ("total", "input", "output", "thought", "cached_read", "cached_write")
 """In the order of `notes.TOKENS`."""
-_RETRY_CAUSES = ("worker_lost", "drain_timeout", "hand_over")
 _NO_POOL, _OTHER_POOLS = "", "*"
 
 
@@ -104,7 +104,7 @@ class TurnMetrics:
         return [
             *((metric, (pool,)) for metric in plain),
             *((self._turns, (pool, outcome)) for outcome in OUTCOMES),
-            *((self._retries, (pool, cause)) for cause in _RETRY_CAUSES),
+            *((self._retries, (pool, cause)) for cause in get_args(RetryCause)),
             *((self._tokens, (pool, kind)) for kind in _TOKEN_KINDS),
         ]
 

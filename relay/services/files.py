@@ -40,7 +40,7 @@ class FileService:
         return file
 
     async def find(self, session: str, file_id: str) -> StoredFile:
-        self._require("read", session)
+        grants.require(self._grant, "read", session)
         if (file := await self._store.files.find(session, file_id)) is None:
             raise no_such_file(session)
         return file
@@ -88,17 +88,13 @@ class FileService:
 
     async def _require_open(self, session: str, *, even_if_closed: bool = False) -> None:
         """Raises unless the caller may prompt the session."""
-        self._require("prompt", session)
+        grants.require(self._grant, "prompt", session)
         self._store.files.require_archive()
         state = await self._store.log.summary(session)
         if state.agent:
             grants.require_agent(self._grant, state.agent)
         if state.bare or (state.closed and not even_if_closed):
             raise refusal("bare_session" if state.bare else "closed", session)
-
-    def _require(self, scope: str, session: str) -> None:
-        grants.require_scope(self._grant, scope)
-        grants.require_session(self._grant, session)
 
 
 def _link_in(block: Raw) -> FileLink | None:

@@ -57,6 +57,11 @@ def require_session(grant: Grant, session: str) -> None:
         raise RelayError("forbidden", "the credential does not cover this session")
 
 
+def require(grant: Grant, scope: str, session: str) -> None:
+    require_scope(grant, scope)
+    require_session(grant, session)
+
+
 def require_prefix(grant: Grant, prefix: str) -> None:
     if names.narrow(grant.sessions, prefix) != [prefix + "*"]:
         raise RelayError("forbidden", "the credential does not cover every session with this prefix")

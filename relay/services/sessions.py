@@ -92,7 +92,7 @@ class SessionService:
         These are the agent's words too, so a caller that may only prompt needs --import-from-clients.
         """
         is_allowed = by_client and agent in self._settings.import_from_clients
-        self._require("prompt" if is_allowed else "publish", session)
+        grants.require(self._grant, "prompt" if is_allowed else "publish", session)
         grants.require_agent(self._grant, agent)
         count = sum(frame.mark == turns.END for frame in given.frames)
         with self._audited("import", session, agent=agent, turns=count, by_client=by_client) as actions:
@@ -100,7 +100,7 @@ class SessionService:
 
     async def change_pool(self, session: str, agent: str, state: Session) -> None:
         """Give a session to another pool. The caller has found no answer in the log, as of `state`."""
-        self._require("prompt", session)
+        grants.require(self._grant, "prompt", session)
         for pool in filter(None, (state.agent, agent)):
             grants.require_agent(self._grant, pool)
         with self._audited("update", session, fields=["agent"], agent=agent) as actions:
@@ -216,7 +216,7 @@ class SessionService:
 
     async def cancel(self, session: str, turn: int | None) -> Ack:
         """Cancel that turn, or whichever is open."""
-        self._require("prompt", session)
+        grants.require(self._grant, "prompt", session)
         if self._grant.agents is not None:
             await self._state_to_prompt(session)
         with self._audited("cancel", session, **({"turn": turn} if turn else {})) as actions:
@@ -251,7 +251,7 @@ class SessionService:
         idempotency: IdempotencyKey | None,
     ) -> Ack:
         """Store a publisher's frames. Those that another writer would act on need the `prompt` scope too."""
-        self._require("publish", session)
+        grants.require(self._grant, "publish", session)
         try:
             # Only the step that stores a batch can decide whether another writer would act on it.
             return await self._log.append(
@@ -283,7 +283,7 @@ class SessionService:
 
     async def feedback_on(self, session: str, turn_ids: Sequence[int]) -> dict[int, list[Document]]:
         """A comment is meant for the app's makers, so the session's other readers do not get it."""
-        self._require("read", session)
+        grants.require(self._grant, "read", session)
         # All credentials with no subject count as one author, but one that cannot rate has written nothing.
         may_be_author = self._subject is not None or "prompt" in self._grant.scopes
         found = defaultdict[int, list[Document]](list)
@@ -294,10 +294,10 @@ class SessionService:
 
     async def copy(self, source: str, target: str | None, leaf: int | None, *, closed: bool) -> str:
         """Make a session of the path that ends with `leaf`, and return its id."""
-        self._require("read", source)
+        grants.require(self._grant, "read", source)
         if target is None:
             target = grants.prefix_beside(self._grant, source) + uuid.uuid4().hex
-        self._require("prompt", check_name(target))
+        grants.require(self._grant, "prompt", check_name(target))
         state = await self._state_to_prompt(source)
         await self._store.loader.read_install()
         if self._grant.subject is not None:  # A copy can write far more than a prompt does.
@@ -336,13 +336,13 @@ class SessionService:
         return await self._store.eraser.erase(prefix, cursor, seconds, delete)
 
     async def close(self, session: str) -> Ack:
-        self._require("publish", session)
+        grants.require(self._grant, "publish", session)
         with self._audited("close", session) as actions:
             return await self._log.close(session, actions)
 
     async def delete(self, session: str) -> None:
         """Deleting a session twice is no error, since the second call may be a retry."""
-        self._require("admin", session)
+        grants.require(self._grant, "admin", session)
         try:
             with self._audited("delete", session) as actions:
                 await self._log.delete(session, actions)
@@ -359,15 +359,11 @@ class SessionService:
         limits = frames.Limits(self._settings.max_frame_bytes, self._settings.max_depth)
         return ClientFrames(self._grant.subject, limits)
 
-    def _require(self, scope: str, session: str) -> None:
-        grants.require_scope(self._grant, scope)
-        grants.require_session(self._grant, session)
-
     async def _state_to_prompt(
         self, session: str, question: str = "", *, known: Session | None = None
     ) -> Session:
         """The session's summary, if the caller may talk to its agent."""
-        self._require("prompt", session)
+        grants.require(self._grant, "prompt", session)
         state = known or await self._log.summary(session, question=question)
         if state.agent:
             grants.require_agent(self._grant, state.agent)

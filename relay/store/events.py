@@ -45,13 +45,16 @@ class FirstContent(_Event, tag="first_content"):
     """Since the turn's start, without the waits for a person."""
 
 
+RetryCause = Literal["worker_lost", "drain_timeout", "hand_over"]
+
+
 class TurnRetried(_Event, tag="turn_retried"):
     """The turn's worker is gone, and the turn waits for another."""
 
     turn: int
     attempt: int
     """The next worker's."""
-    cause: Literal["worker_lost", "drain_timeout", "hand_over"]
+    cause: RetryCause
 
 
 class TurnEnded(_Event, tag="turn_ended"):

@@ -7,7 +7,7 @@ from msgspec import Meta, Raw, Struct, inspect
 
 from relay.protocol import jsontext, schema
 from relay.protocol.errors import RelayError
-from relay.protocol.offsets import Position, parse_cursor
+from relay.protocol.offsets import MAX_OFFSET, Position, parse_cursor
 from relay.protocol.schema import CURSOR_PATTERN, Name, doc, keywords
 from relay.server.routes.calls import Call
 from relay.store import IdempotencyKey
@@ -69,6 +69,13 @@ def _as_json(text: str, kind: inspect.Type) -> Raw:
         case inspect.DateTimeType():  # An unescaped + in a query arrives as a space.
             return jsontext.raw(re.sub(r" (?=\d\d:\d\d$)", "+", text))
     return jsontext.raw(text)
+
+
+def turn_in_path(call: Call) -> int:
+    text = call.scope["path_params"]["turn"]
+    if not re.fullmatch("[1-9][0-9]{0,15}", text) or int(text) > MAX_OFFSET:
+        raise RelayError("bad_request", "the turn must be a turn's id")
+    return int(text)
 
 
 def wants_stream(call: Call) -> bool:

@@ -5,11 +5,11 @@ import logging
 from collections.abc import AsyncGenerator
 from typing import Annotated
 
-from msgspec import Meta, Raw, Struct
+from msgspec import Meta, Struct
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from relay.protocol import exports, schema
+from relay.protocol import exports
 from relay.protocol.errors import RelayError
 from relay.protocol.feedback import MAX_COMMENT_CHARS, Rating
 from relay.protocol.schema import Name, Turn, doc, keywords
@@ -17,6 +17,7 @@ from relay.server.long_response import LongResponse
 from relay.server.responses import json_response
 from relay.server.routes import schemas
 from relay.server.routes.calls import Call
+from relay.server.routes.parameters import turn_in_path
 from relay.server.routes.router import JSON, READ_ERRORS, WRITE_ERRORS, Returns, Router
 from relay.services.documents import session_document
 
@@ -29,10 +30,6 @@ _FEEDBACK = "/v1/sessions/{id}/turns/{turn}/feedback"
 _TURN = {"turn": Annotated[Turn, Meta(examples=[1769479322828416])]}
 
 router = Router()
-
-
-class _TurnInPath(Struct):
-    turn: Turn
 
 
 class FeedbackBody(Struct, forbid_unknown_fields=True):
@@ -59,7 +56,7 @@ class FeedbackBody(Struct, forbid_unknown_fields=True):
     ),
 )
 async def give_feedback(call: Call, body: FeedbackBody) -> Response:
-    await call.sessions.rate(call.session, _turn_of(call), body.rating, body.comment)
+    await call.sessions.rate(call.session, turn_in_path(call), body.rating, body.comment)
     return Response(status_code=204)
 
 
@@ -75,13 +72,8 @@ async def give_feedback(call: Call, body: FeedbackBody) -> Response:
     errors=WRITE_ERRORS,
 )
 async def remove_feedback(call: Call) -> Response:
-    await call.sessions.rate(call.session, _turn_of(call), None)
+    await call.sessions.rate(call.session, turn_in_path(call), None)
     return Response(status_code=204)
-
-
-def _turn_of(call: Call) -> int:
-    text: str = call.scope["path_params"]["turn"]
-    return schema.parse(_TurnInPath, {"turn": Raw(text if text.isascii() else "null")}).turn
 
 
 class CopyBody(Struct, rename="camel", forbid_unknown_fields=True):

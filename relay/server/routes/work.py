@@ -3,7 +3,6 @@
 `WorkService` decides what the worker may do in a session. Here it is only checked that it may serve the pool.
 """
 
-import re
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Any, TypeVar
 
@@ -38,6 +37,7 @@ from relay.server.long_response import LongResponse
 from relay.server.responses import json_response
 from relay.server.routes import schemas
 from relay.server.routes.calls import Call
+from relay.server.routes.parameters import turn_in_path
 from relay.server.routes.router import JSON, Method, Returns, Router
 from relay.services import grants
 from relay.services.work import WorkService
@@ -79,13 +79,6 @@ def service_of(call: Call, *, hosts: bool = False) -> WorkService:
 def _session(call: Call) -> str:
     call.requested_session = check_name(call.scope["path_params"]["session"])
     return call.requested_session
-
-
-def _turn(call: Call) -> int:
-    text = call.scope["path_params"]["turn"]
-    if not re.fullmatch("[1-9][0-9]{0,15}", text) or int(text) > MAX_OFFSET:
-        raise RelayError("bad_request", "the turn must be a turn's id")
-    return int(text)
 
 
 def _require_small(call: Call, what: str) -> None:
@@ -271,7 +264,7 @@ _MaxTurns = Annotated[int, Meta(ge=1, le=MAX_HISTORY_TURNS), doc("Go back at mos
     errors=[("turn_ended", "the log has no prompt for that turn")],
 )
 async def prompt(call: Call) -> Response:
-    return json_response(await service_of(call).prompt_of(_session(call), _turn(call)))
+    return json_response(await service_of(call).prompt_of(_session(call), turn_in_path(call)))
 
 
 class LastCancel(Struct):
@@ -280,7 +273,7 @@ class LastCancel(Struct):
 
 @_route("GET", f"{_TURN}/cancel", "getCancel", "Read a turn's last cancel", LastCancel)
 async def cancel(call: Call) -> Response:
-    return json_response(LastCancel(await service_of(call).cancel_of(_session(call), _turn(call))))
+    return json_response(LastCancel(await service_of(call).cancel_of(_session(call), turn_in_path(call))))
 
 
 @_route(
@@ -292,7 +285,7 @@ async def cancel(call: Call) -> Response:
     errors=_UNKNOWN,
 )
 async def progress(call: Call) -> Response:
-    return json_response(await service_of(call).progress(_session(call), _turn(call)))
+    return json_response(await service_of(call).progress(_session(call), turn_in_path(call)))
 
 
 @_route(
@@ -304,7 +297,7 @@ async def progress(call: Call) -> Response:
     errors=[("turn_ended", "that writer does not hold the turn"), "too_large", "redis_full"],
 )
 async def checkpoint(call: Call, body: Checkpoint) -> Response:
-    await service_of(call).checkpoint(_session(call), _turn(call), body)
+    await service_of(call).checkpoint(_session(call), turn_in_path(call), body)
     return Response(status_code=204)
 
 
@@ -327,7 +320,7 @@ class HistoryQuery(PathQuery):
 )
 async def history(call: Call, query: HistoryQuery) -> Response:
     found = await service_of(call).history(
-        _session(call), _turn(call), query.max_turns, query.max_chars, tools=query.tools
+        _session(call), turn_in_path(call), query.max_turns, query.max_chars, tools=query.tools
     )
     return json_response(found)
 
@@ -341,7 +334,7 @@ async def history(call: Call, query: HistoryQuery) -> Response:
     errors=_UNKNOWN,
 )
 async def conversation(call: Call, query: PathQuery) -> ASGIApp:
-    slices = await service_of(call).conversation_json(_session(call), _turn(call), query.max_turns)
+    slices = await service_of(call).conversation_json(_session(call), turn_in_path(call), query.max_turns)
     return LongResponse(call.replica.streams, slices)
 
 
@@ -358,7 +351,7 @@ class ThreadQuery(PathQuery):
     errors=_UNKNOWN,
 )
 async def ag_ui_thread(call: Call, query: ThreadQuery) -> ASGIApp:
-    slices = await service_of(call).ag_ui_thread_json(_session(call), _turn(call), query.max_turns)
+    slices = await service_of(call).ag_ui_thread_json(_session(call), turn_in_path(call), query.max_turns)
     return LongResponse(call.replica.streams, slices)
 
 
@@ -371,7 +364,7 @@ async def ag_ui_thread(call: Call, query: ThreadQuery) -> ASGIApp:
     errors=_UNKNOWN,
 )
 async def ai_sdk_chat(call: Call, query: ThreadQuery) -> ASGIApp:
-    slices = await service_of(call).ai_sdk_chat_json(_session(call), _turn(call), query.max_turns)
+    slices = await service_of(call).ai_sdk_chat_json(_session(call), turn_in_path(call), query.max_turns)
     return LongResponse(call.replica.streams, slices)
 
 
@@ -392,5 +385,7 @@ class Distance(Struct):
     errors=_UNKNOWN,
 )
 async def distance(call: Call, query: DistanceQuery) -> Response:
-    found = await service_of(call).turns_between(_session(call), query.since, _turn(call), query.max_turns)
+    found = await service_of(call).turns_between(
+        _session(call), query.since, turn_in_path(call), query.max_turns
+    )
     return json_response(Distance(found))

@@ -17,6 +17,7 @@ from relay.protocol.errors import RelayError
 from relay.protocol.reads.entries import Batch, Borrowed, Deferred, Encoder, Piece
 from relay.protocol.reads.stream_events import Retry
 from relay.server.connection import EXTENSION, Connection
+from relay.server.responses import wait_for_disconnect
 from relay.server.streaming.broadcast import MAX_WRITE_BYTES, WireFormat, Write
 from relay.server.streaming.streams import Streams
 
@@ -252,8 +253,7 @@ class Sink(Generic[_Event]):
             await asyncio.Event().wait()  # The abort cancels this wait.
 
     async def _abort_on_disconnect(self) -> None:
-        while (await self._receive())["type"] != "http.disconnect":
-            pass
+        await wait_for_disconnect(self._receive)
         self.abort()
 
 
