@@ -3,6 +3,7 @@
 Arguments are JSON text, and may hold anything.
 """
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from msgspec import Raw
@@ -57,6 +58,20 @@ def usage_in(frame: Any) -> dict[str, Any] | None:
     homes = (("result",), ("error", "data"), ("params", "update"), ("params", "_meta", "relay"))
     found = (jsontext.member(frame, *home, "usage") for home in homes)
     return next((each for each in found if isinstance(each, dict)), None)
+
+
+def named_counts(counts: Iterable[int]) -> dict[str, int]:
+    """Counts of tokens that are in the order of `TOKENS`, by their names."""
+    return dict(zip(TOKENS, counts, strict=False))
+
+
+def decode_usage(text: str) -> dict[str, int]:
+    """A session's state has its sums of tokens in the order of `TOKENS`, with spaces between them."""
+    return named_counts(map(int, text.split()))
+
+
+def encode_usage(usage: Mapping[str, int]) -> str:
+    return " ".join(str(usage.get(name, 0)) for name in TOKENS) if usage else ""
 
 
 def _tokens(text: bytes | Raw, *path: str) -> list[int] | None:

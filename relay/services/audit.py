@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from relay.protocol import jsontext
 from relay.protocol.errors import RelayError
-from relay.protocol.notes import TOKENS
+from relay.protocol.notes import named_counts
 from relay.protocol.offsets import timestamp
 from relay.settings import Settings
 from relay.store.events import Action, Change, LifecycleEntry, TurnEnded, TurnRetried
@@ -113,5 +113,5 @@ def _facts_of_turn(event: TurnEnded, pool: str) -> Facts:
         "seconds": round(event.duration_us / 1e6, 3),
         "first_token_seconds": event.first_content_us and round(event.first_content_us / 1e6, 3),
         "person_wait_seconds": round(event.person_wait_us / 1e6, 3),
-        "usage": dict(zip(TOKENS, event.usage, strict=False)) or None,
+        "usage": named_counts(event.usage) or None,
     }

@@ -18,7 +18,7 @@ from relay.protocol import exports, jsontext, names, turns
 from relay.protocol.conversation.tree import parse_forks
 from relay.protocol.errors import RelayError
 from relay.protocol.exports import Line
-from relay.protocol.notes import TOKENS
+from relay.protocol.notes import decode_usage
 from relay.protocol.offsets import Position, moment_of, timestamp
 from relay.protocol.pausable import Pausable
 from relay.protocol.reads import cursors
@@ -187,6 +187,6 @@ def _first_line(session: str, state: Session, forks: str) -> exports.SessionStar
         details.prompt_title,
         msgspec.json.decode(details.metadata),
         msgspec.json.decode(details.config),
-        dict(zip(TOKENS, map(int, details.usage.split()), strict=False)),
+        decode_usage(details.usage),
         [fork for fork in parse_forks(forks) if fork.turn <= state.tail],
     )

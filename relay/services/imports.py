@@ -18,7 +18,7 @@ from relay.protocol.conversation.tree import encode_forks
 from relay.protocol.errors import RelayError, is_retryable
 from relay.protocol.exports import Line
 from relay.protocol.names import check_name
-from relay.protocol.notes import TOKENS
+from relay.protocol.notes import encode_usage
 from relay.protocol.offsets import epoch_ms
 from relay.protocol.reads.entries import Details
 from relay.protocol.turns import MarkedFrame
@@ -314,6 +314,6 @@ def _fields_of(start: exports.SessionStart) -> dict[str, object]:
         "title": start.title,
         "agent_title": start.agent_title,
         "prompt_title": start.prompt_title,
-        "usage": start.usage and " ".join(str(start.usage.get(name, 0)) for name in TOKENS),
+        "usage": encode_usage(start.usage),
         "forks": encode_forks(forks),
     }

@@ -17,7 +17,7 @@ from relay.protocol import jsontext, turns
 from relay.protocol.conversation.items import FINAL_STATUSES, object_or_empty, string_or
 from relay.protocol.frames import STOP_REASONS
 from relay.protocol.jsontext import member
-from relay.protocol.notes import TOKENS
+from relay.protocol.notes import TOKENS, named_counts
 from relay.protocol.turns import MarkedFrame
 
 if TYPE_CHECKING:
@@ -88,7 +88,7 @@ class _ChildSpans:
 
     def on_frame(self, frame: MarkedFrame) -> None:
         if frame.mark == turns.END:
-            self.final_usage = dict(zip(TOKENS, (frame.note and frame.note.usage) or (), strict=False))
+            self.final_usage = named_counts((frame.note and frame.note.usage) or ())
             self.close(frame.key)
         elif frame.mark == turns.CONTENT and not (frame.note and frame.note.is_echo):
             if not self._has_content:

@@ -12,7 +12,7 @@ from relay.dialects.dataworks import params, requests, signatures
 from relay.dialects.dataworks import stream as wire
 from relay.protocol import jsontext, names
 from relay.protocol.errors import RelayError, public_message, status
-from relay.protocol.notes import TOKENS
+from relay.protocol.notes import decode_usage
 from relay.protocol.options import Offer
 from relay.protocol.reads.reading import OneTurn, Reading
 from relay.protocol.schema import (
@@ -161,13 +161,7 @@ async def rename(call: Action) -> Response:
 
 async def usage(call: Action) -> Response:
     call.enter_named(await call.read())
-    sums = dict(
-        zip(
-            TOKENS,
-            map(int, (await call.replica.store.log.state(call.session)).details.usage.split()),
-            strict=False,
-        )
-    )
+    sums = decode_usage((await call.replica.store.log.state(call.session)).details.usage)
     return _respond(
         call,
         result={dataworks_name: sums.get(acp_name, 0) for dataworks_name, acp_name in params.TOKENS.items()},

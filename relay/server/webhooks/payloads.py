@@ -4,7 +4,7 @@ import hashlib
 
 import msgspec
 
-from relay.protocol.notes import TOKENS
+from relay.protocol.notes import named_counts
 from relay.protocol.offsets import timestamp
 from relay.store import events
 
@@ -45,7 +45,7 @@ def _describe(event: events.Event, agent: str | None) -> tuple[str, dict[str, ob
                 "turn": event.turn,
                 "outcome": event.outcome,
                 "subject": event.subject,
-                "usage": dict(zip(TOKENS, event.usage, strict=False)) or None,
+                "usage": named_counts(event.usage) or None,
             }
         case events.RequestOpened():
             return "request.opened", {"agent": agent, "turn": event.turn, "offset": event.offset}

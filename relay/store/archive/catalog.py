@@ -13,7 +13,7 @@ from relay.protocol.conversation.tree import encode_forks, parse_forks
 from relay.protocol.errors import RelayError
 from relay.protocol.feedback import Feedback, as_fields
 from relay.protocol.feedback import parse as parse_feedback
-from relay.protocol.notes import TOKENS
+from relay.protocol.notes import decode_usage, encode_usage
 from relay.protocol.offsets import epoch_ms, moment_of
 from relay.protocol.reads.entries import Details
 from relay.protocol.sub_agents import SubAgents
@@ -114,7 +114,7 @@ class ArchiveState(Details, kw_only=True):
             self.prompt_title,
             msgspec.json.decode(self.metadata),
             msgspec.json.decode(self.config),
-            dict(zip(TOKENS, map(int, self.usage.split()), strict=False)),
+            decode_usage(self.usage),
             [fork for fork in parse_forks(self.forks) if fork.turn <= self.archived],
             self.policy,
             self.revised,
@@ -202,7 +202,7 @@ class Catalog:
             "prompt_title": manifest.prompt_title,
             "metadata": manifest.metadata and msgspec.json.encode(manifest.metadata).decode(),
             "config": manifest.config and msgspec.json.encode(manifest.config).decode(),
-            "usage": manifest.usage and " ".join(str(manifest.usage.get(name, 0)) for name in TOKENS),
+            "usage": encode_usage(manifest.usage),
             "forks": encode_forks(manifest.forks),
             **as_fields(manifest.feedback),
         }
