@@ -69,14 +69,6 @@ class FileStore:
 
     # Reading
 
-    async def each(self, session: str) -> AsyncIterator[StoredFile]:
-        """The session's files, in the order of their ids."""
-        folder = await self._folder(session)
-        for path in sorted(await self._sizes(folder)):
-            found = file_layout.parse_path(path)
-            if found and found.is_description and (file := await self._description(folder, found.file_id)):
-                yield file
-
     async def ids(self, session: str) -> list[str]:
         found = map(file_layout.parse_path, await self._sizes(await self._folder(session)))
         return sorted(each.file_id for each in found if each and each.is_description)

@@ -20,9 +20,8 @@ from relay.store.bucket.layout import OWNER
 from relay.store.install.record import Install
 from relay.store.redis.connections import Connections
 from relay.store.redis.documents import Document
-from relay.store.redis.failures import RedisRefused
+from relay.store.redis.health import run_id
 from relay.store.redis.keys import Keys, slot_of
-from relay.store.redis.link import parse_info
 
 ADVICE = "If it is to take over, run `relay archive restore` or `relay archive adopt`"
 
@@ -136,12 +135,9 @@ class Ownership:
         return _is_long_silent(owner, now) and not await has_sessions(self._bucket)
 
     async def _place(self) -> Place:
-        try:
-            [info] = await self._connections.call("read", self._slot, ("INFO", "server"))
-        except RedisRefused:
-            info = b""
+        server = await run_id(self._connections, self._slot)
         self._addresses = self._addresses or await self._find_addresses()
-        return Place(self._addresses, parse_info(info).get("run_id", ""))
+        return Place(self._addresses, server)
 
     async def _find_addresses(self) -> tuple[str, ...]:
         if self._bucket.is_beside_redis:  # A data folder takes both along when it is moved or copied.

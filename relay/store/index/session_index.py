@@ -7,7 +7,6 @@ session that it gives is read afresh.
 import base64
 import contextlib
 import re
-import secrets
 import time
 from collections.abc import Sequence
 
@@ -16,7 +15,7 @@ import msgspec
 from relay.protocol.errors import RelayError
 from relay.protocol.names import can_match
 from relay.protocol.reads.entries import Session
-from relay.store.events import Change, SessionExpired, encode_change
+from relay.store.events import SessionExpired
 from relay.store.install.record import Install
 from relay.store.jobs import GRACE_SECONDS, Job
 from relay.store.lifecycle.outbox import EventOutbox
@@ -116,14 +115,11 @@ class SessionIndex:
             if error.code not in ("not_found", "deleted"):
                 raise
             is_missing = error.code == "not_found"
-        publication, now_ms = Publication(removed=[session]), int(time.time() * 1000)
+        publication = Publication(removed=[session])
         if is_missing:  # The session may have had no expiry when it got its files.
-            publication.schedule("archive", Job("files", session), now_ms + int(GRACE_SECONDS * 1000))
+            publication.schedule("archive", Job("files", session), int((time.time() + GRACE_SECONDS) * 1000))
         if is_missing and has_expired:
-            change = Change(now_ms, [SessionExpired()])
-            publication.add_change(
-                secrets.token_hex(8), session, encode_change(change), change, is_audited=True
-            )
+            publication.add_event(session, SessionExpired())
         await self._lifecycle.publish(publication)
         return None
 

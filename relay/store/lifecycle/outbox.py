@@ -25,7 +25,7 @@ from typing import NamedTuple
 
 from relay.protocol.errors import RelayError
 from relay.settings import Settings, milliseconds
-from relay.store.events import Change, FramesStored, decode_change, encode_change
+from relay.store.events import Change, FramesStored, decode_change
 from relay.store.jobs import DelayedJobs, Job, Topic
 from relay.store.lifecycle.stream import LifecycleStream, Publication
 from relay.store.redis.connections import Connections
@@ -277,8 +277,7 @@ class EventOutbox:
             records.append(record)
         while self._frames and (is_periodic or records):
             pool, count = self._frames.popitem()
-            change = Change(int(time.time() * 1000), [FramesStored(count)], pool)
-            publication.add_change(secrets.token_hex(8), "", encode_change(change), change, is_audited=True)
+            publication.add_event("", FramesStored(count), pool)
         while self._hints:
             job, topic = self._hints.popitem()
             publication.schedule(topic, job, 1)

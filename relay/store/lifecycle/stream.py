@@ -9,6 +9,8 @@ runs. So they are updated in the step that adds the change to the stream.
 """
 
 import logging
+import secrets
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
@@ -16,7 +18,15 @@ import msgspec
 
 from relay.protocol.offsets import from_entry_id, to_entry_id
 from relay.settings import Settings, milliseconds
-from relay.store.events import Change, FeedbackGiven, LifecycleEntry, SessionDeleted, decode_change
+from relay.store.events import (
+    Change,
+    Event,
+    FeedbackGiven,
+    LifecycleEntry,
+    SessionDeleted,
+    decode_change,
+    encode_change,
+)
 from relay.store.jobs import Job, Topic
 from relay.store.redis import scripts
 from relay.store.redis.connections import Connections
@@ -65,6 +75,11 @@ class Publication(msgspec.Struct, tag_field="op", tag="publish"):
             self.schedule("archive", Job("erase", session), 0)  # A delete goes before all other jobs.
         elif session and (change.is_listed or change.has(FeedbackGiven)):
             self.unarchived[session] = change.time_ms
+
+    def add_event(self, session: str, event: Event, pool: str = "") -> None:
+        """Add an event that no write to a session has made. An event about no session has an empty one."""
+        change = Change(int(time.time() * 1000), [event], pool)
+        self.add_change(secrets.token_hex(8), session, encode_change(change), change, is_audited=False)
 
     def add_activity(
         self, session: str, updated_ms: int, retention_ms: int | None, *, is_crowded: bool

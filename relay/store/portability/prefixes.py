@@ -6,21 +6,18 @@ every key that is there from its start to its end, as long as the same servers h
 
 import asyncio
 import hashlib
-import re
-import secrets
-import time
 from collections.abc import AsyncIterator
 from itertools import groupby
 from typing import NamedTuple
 
 from relay.protocol.errors import RelayError
 from relay.protocol.names import is_name
-from relay.store.events import Action, Change, encode_change
+from relay.store.events import Action
 from relay.store.lifecycle.stream import LifecycleStream, Publication
 from relay.store.redis.connections import Connections
-from relay.store.redis.failures import RedisRefused
+from relay.store.redis.health import run_id
 from relay.store.redis.keys import Keys
-from relay.store.redis.link import parse_info
+from relay.store.redis.scanning import escape_glob
 from relay.store.redis.topology import SLOTS
 
 _KEYS_AT_ONCE = 1000
@@ -52,20 +49,15 @@ class Prefixes:
         connections = self._connections
         await connections.ask_all(("PING",))  # Any call will do: the first one finds the primaries.
         runs = [(node, next(slots)) for node, slots in groupby(range(SLOTS), connections.node)]
-        slots, run_ids = list(dict(runs).values()), []
-        for slot in slots:
-            try:
-                [info] = await connections.call("read", slot, ("INFO", "server"))
-            except RedisRefused:
-                info = b""
-            run_ids.append(parse_info(info).get("run_id", ""))
+        slots = list(dict(runs).values())
+        run_ids = [await run_id(connections, slot) for slot in slots]
         # Replicas may reach one Redis under different names, so the digest has no address.
         facts = repr([run_ids, [first for _, first in runs]])
         return Shards(slots, hashlib.sha256(facts.encode()).hexdigest()[:12])
 
     async def scan(self, prefix: str, slot: int, cursor: int) -> tuple[list[FoundKey], int]:
         """The next keys on that slot's primary, and the cursor to go on from, which is 0 at the end."""
-        pattern = re.sub(rb"[][*?\\]", rb"\\\g<0>", self._head + prefix.encode()) + b"*"
+        pattern = escape_glob(self._head + prefix.encode()) + b"*"
         command = ("SCAN", cursor, "MATCH", pattern, "COUNT", _KEYS_AT_ONCE)
         [(following, keys)] = await self._connections.call("read", slot, command)
         found = []
@@ -87,6 +79,6 @@ class Prefixes:
 
     async def report(self, action: Action) -> None:
         """Have a replica audit an action that changes no session."""
-        change, publication = Change(int(time.time() * 1000), [action]), Publication()
-        publication.add_change(secrets.token_hex(8), "", encode_change(change), change, is_audited=False)
+        publication = Publication()
+        publication.add_event("", action)
         await self._lifecycle.publish(publication)

@@ -26,7 +26,7 @@ from relay.store.redis import scripts
 from relay.store.redis.channels import Channels
 from relay.store.redis.connections import Connections
 from relay.store.redis.keys import Keys, slot_of
-from relay.store.redis.link import Command
+from relay.store.redis.link import Command, parse_time_ms
 
 _TAKE = scripts.load("queue.take", "allow-oom")
 ANY_WORKER = "*"
@@ -206,8 +206,7 @@ class WorkQueue:
     # For those who watch
 
     async def count_workers(self, pool: str) -> int:
-        [(seconds, micros)] = await self._call(pool, ("TIME",))
-        now_ms = int(seconds) * 1000 + int(micros) // 1000
+        now_ms = parse_time_ms((await self._call(pool, ("TIME",)))[0])
         return int((await self._call(pool, ("ZCOUNT", self._keys_of(pool).workers, f"({now_ms}", "+inf")))[0])
 
     async def survey(self) -> dict[str, PoolLoad]:
@@ -224,10 +223,10 @@ class WorkQueue:
 
     async def _load_of(self, pool: str) -> PoolLoad:
         keys = self._keys_of(pool)
-        (seconds, micros), entries = await self._call(
+        clock, entries = await self._call(
             pool, ("TIME",), ("XRANGE", keys.queue, "-", "+", "COUNT", _CHECKED_TICKETS)
         )
-        now_ms, oldest = int(seconds) * 1000 + int(micros) // 1000, 0.0
+        now_ms, oldest = parse_time_ms(clock), 0.0
         for entry in entries:
             if (await self.check_all(pool, [ticket := _parse_ticket(now_ms, entry)]))[0]:
                 oldest = ticket.age

@@ -8,6 +8,7 @@ import msgspec
 from relay.store.redis import scripts
 from relay.store.redis.connections import Connections
 from relay.store.redis.keys import slot_of
+from relay.store.redis.link import parse_time_ms
 
 SWAP = scripts.load("redis.swap", "allow-oom")
 
@@ -39,5 +40,5 @@ class Document(Generic[T]):
 
     async def _get(self) -> tuple[bytes, int]:
         reads = ("HGET", self._key, self._field), ("TIME",)
-        text, (seconds, micros) = await self._connections.call("read", slot_of(self._key), *reads)
-        return text or b"", int(seconds) * 1000 + int(micros) // 1000
+        text, clock = await self._connections.call("read", slot_of(self._key), *reads)
+        return text or b"", parse_time_ms(clock)

@@ -3,7 +3,7 @@
 import msgspec
 
 from relay.store.redis.connections import Connections
-from relay.store.redis.failures import RedisUnavailable, too_old
+from relay.store.redis.failures import RedisRefused, RedisUnavailable, too_old
 from relay.store.redis.link import parse_info
 
 
@@ -23,6 +23,15 @@ async def info(connections: Connections) -> list[dict[str, str]]:
     replies = await connections.ask_all(("INFO",))
     # With --min-replicas 0, a Redis user that may not run INFO can still do all else.
     return [parse_info(reply) if isinstance(reply, bytes) else {} for reply in replies]
+
+
+async def run_id(connections: Connections, slot: int) -> str:
+    """The id of the slot's primary, which is new after each restart. Empty without the right to INFO."""
+    try:
+        [reply] = await connections.call("read", slot, ("INFO", "server"))
+    except RedisRefused:
+        return ""
+    return parse_info(reply).get("run_id", "")
 
 
 async def health(connections: Connections) -> Health:

@@ -261,3 +261,8 @@ class Link(asyncio.Protocol):
 def parse_info(reply: bytes) -> dict[str, str]:
     lines = reply.decode(errors="replace").splitlines()
     return dict(line.split(":", 1) for line in lines if ":" in line)
+
+
+def parse_time_ms(reply: Sequence[bytes]) -> int:
+    """The reply to TIME, in ms."""
+    return int(reply[0]) * 1000 + int(reply[1]) // 1000

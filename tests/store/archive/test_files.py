@@ -32,7 +32,8 @@ async def write(site, content, session="s", **options):
 
 async def contents(site, session="s"):
     store = site.store.files
-    return [b"".join([part async for part in store.read(file)]) async for file in store.each(session)]
+    found = [await store.find(session, file_id) for file_id in await store.ids(session)]
+    return [b"".join([part async for part in store.read(file)]) for file in found]
 
 
 async def refusal(call):
@@ -67,12 +68,12 @@ async def test_files_can_be_listed_and_copied_to_another_session_twice(open_site
     await site.work()
     original, store = await write(site, content := noise(MIB + 5)), site.store.files
     for _ in range(2):
-        async for file in store.each("s"):
+        for file in [await store.find("s", file_id) for file_id in await store.ids("s")]:
             await store.write("copy", store.read(file), file.name, file.media_type, file_id=file.id)
     await site.store.log.delete("s")
     await site.work()
     assert file_objects(place, "s") == []
-    assert [file.id async for file in store.each("copy")] == [original.id]
+    assert await store.ids("copy") == [original.id]
     assert await contents(site, "copy") == [content]
     assert await site.check() == []
 
