@@ -120,7 +120,7 @@ async def test_a_queue_in_the_wrong_order_is_reported(broken, wrong):
     ("kind", "file", "right", "wrong"),
     [
         ("step_repeated", "steps.py", "(text := self._results.get(path)) is None", "True"),
-        ("wrong_answer", "runner.py", "if ranges := self.progress.unfinished:", "if ranges := []:"),
+        ("wrong_answer", "runner.py", "= self.progress.unfinished,", "= [],"),
         ("wrong_usage", "runner.py", "self.turn.usage.update(self.progress.usage)", "pass"),
     ],
     ids=["steps are forgotten", "nothing is withdrawn", "usage is forgotten"],
