@@ -1,4 +1,4 @@
-"""The native dialect's routes: the stream of events, and talking back."""
+"""The native dialect's routes: the stream of events, the turns, and prompts, cancels and replies."""
 
 import re
 from functools import cache
@@ -10,7 +10,6 @@ from starlette.types import ASGIApp
 
 from relay.dialects.native import Native, encode_retry
 from relay.protocol.errors import RelayError, is_retryable, public_message
-from relay.protocol.notes import TITLE_CHARS
 from relay.protocol.offsets import MAX_OFFSET, parse_cursor
 from relay.protocol.reads.reading import OneTurn, Reading, Until
 from relay.protocol.reads.stream_events import Retry
@@ -18,7 +17,6 @@ from relay.protocol.schema import (
     CURSOR_PATTERN,
     Cursor,
     JsonObject,
-    Name,
     Offset,
     Turn,
     described_as,
@@ -26,10 +24,9 @@ from relay.protocol.schema import (
     keywords,
     schema_of,
 )
-from relay.protocol.writes import patches
 from relay.protocol.writes.client_frames import IfRunning
 from relay.server.responses import json_response
-from relay.server.routes import agents, calls, parameters, schemas
+from relay.server.routes import calls, parameters, schemas
 from relay.server.routes.calls import Call
 from relay.server.routes.parameters import IDEMPOTENCY_KEY, LAST_EVENT_ID
 from relay.server.routes.router import (
@@ -42,7 +39,7 @@ from relay.server.routes.router import (
     Router,
 )
 from relay.server.streaming.sink import StreamOptions
-from relay.services.documents import session_document, turns_document
+from relay.services.documents import turns_document
 
 MAX_WAIT_SECONDS = 86_400
 MAX_LAST_TURNS = 1000
@@ -135,73 +132,6 @@ async def events(call: Call, query: EventsQuery) -> ASGIApp:
     # A stream that can go live is never compressed: every reader would need its own bytes.
     gzip = history_only and bool(_GZIP.search(call.headers.get(b"accept-encoding", b"")))
     return call.stream(subscription, NATIVE, _options(gzip=gzip, no_content_if_over=resumed is not None))
-
-
-_Config = Annotated[dict[str, str | bool | None] | None, doc("Choices by option id. Up to 4 KiB as JSON.")]
-
-
-class SessionPatch(Struct, forbid_unknown_fields=True):
-    # protocol/writes/patches.py checks these as it applies them. One that is absent is empty.
-    title: Annotated[Raw, described_as(Annotated[str, Meta(max_length=TITLE_CHARS)] | None)] = field(
-        default_factory=Raw
-    )
-    metadata: Annotated[Raw, described_as(JsonObject | None), doc("Up to 4 KiB as JSON.")] = field(
-        default_factory=Raw
-    )
-    config: Annotated[Raw, described_as(_Config)] = field(default_factory=Raw)
-
-    def members(self) -> dict[str, Raw]:
-        return {name: text for name in patches.FIELDS if (text := getattr(self, name))}
-
-
-class NewSession(SessionPatch, rename="camel"):
-    session_id: Annotated[
-        Name | None, doc("Without it, an id is made under the credential's first prefix.")
-    ] = None
-    agent: Annotated[
-        Name | None, doc("The worker pool that serves its prompts. Without it, your own workers do.")
-    ] = None
-
-
-@router.route(
-    "POST",
-    "/v1/sessions",
-    "prompt",
-    id="createSession",
-    tag="Talking back",
-    summary="Create an empty session",
-    example={"agent": "demo"},
-    responses={201: Returns("The new session.", {JSON: schemas.Session})},
-    errors=("exists", "bare_session", "newer_format", "deleted", "not_offered", "unavailable", "redis_full"),
-)
-async def create(call: Call, body: NewSession) -> Response:
-    name = await call.sessions.create(body.session_id, body.agent, body.members())
-    document = session_document(name, await call.replica.store.log.state(name))
-    if body.agent and (warning := await agents.unserved(call, body.agent)):
-        document["warning"] = warning
-    return json_response(document, 201)
-
-
-@router.route(
-    "PATCH",
-    "/v1/sessions/{id}",
-    "prompt",
-    id="updateSession",
-    tag="Talking back",
-    summary="Change a session's title, metadata or config",
-    description="A JSON merge patch: `null` removes.",
-    example={"title": "The failing build"},
-    responses={
-        200: Returns("The session.", {JSON: schemas.Session}),
-        204: Returns("Done, for a credential without the `read` scope."),
-    },
-    errors=(*WRITE_ERRORS, "not_offered", "redis_full"),
-)
-async def describe(call: Call, body: SessionPatch) -> Response:
-    await call.sessions.patch(call.session, body.members())
-    if "read" not in call.grant.scopes:  # The document holds some of what was said.
-        return Response(status_code=204)
-    return json_response(session_document(call.session, await call.replica.store.log.state(call.session)))
 
 
 TurnCount = Annotated[int, Meta(ge=1, le=MAX_TURNS), doc("Most turns in the page.")]

@@ -1,23 +1,26 @@
-"""The routes that show a session, list sessions, close one and erase one."""
+"""The routes that create, show, change, list, close and erase sessions."""
 
 from datetime import datetime
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Raw, Struct, field
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from relay.protocol import names
 from relay.protocol.conversation import search
 from relay.protocol.errors import RelayError
+from relay.protocol.notes import TITLE_CHARS
 from relay.protocol.schema import (
     JsonObject,
+    Name,
     described_as,
     doc,
     keywords,
 )
+from relay.protocol.writes import patches
 from relay.server.responses import json_response
-from relay.server.routes import calls, native, parameters, schemas
+from relay.server.routes import agents, calls, native, parameters, schemas
 from relay.server.routes.calls import Call
 from relay.server.routes.parameters import LAST_EVENT_ID
 from relay.server.routes.router import (
@@ -125,6 +128,73 @@ def _changes(call: Call, prefix: str) -> ASGIApp:
     patterns = names.narrow(call.grant.sessions, prefix)
     cursor = parameters.last_event_id(call)
     return call.stream(ListSubscription(call.replica.list_feed, patterns, cursor), native.NATIVE)
+
+
+_Config = Annotated[dict[str, str | bool | None] | None, doc("Choices by option id. Up to 4 KiB as JSON.")]
+
+
+class SessionPatch(Struct, forbid_unknown_fields=True):
+    # protocol/writes/patches.py checks these as it applies them. One that is absent is empty.
+    title: Annotated[Raw, described_as(Annotated[str, Meta(max_length=TITLE_CHARS)] | None)] = field(
+        default_factory=Raw
+    )
+    metadata: Annotated[Raw, described_as(JsonObject | None), doc("Up to 4 KiB as JSON.")] = field(
+        default_factory=Raw
+    )
+    config: Annotated[Raw, described_as(_Config)] = field(default_factory=Raw)
+
+    def members(self) -> dict[str, Raw]:
+        return {name: text for name in patches.FIELDS if (text := getattr(self, name))}
+
+
+class NewSession(SessionPatch, rename="camel"):
+    session_id: Annotated[
+        Name | None, doc("Without it, an id is made under the credential's first prefix.")
+    ] = None
+    agent: Annotated[
+        Name | None, doc("The worker pool that serves its prompts. Without it, your own workers do.")
+    ] = None
+
+
+@router.route(
+    "POST",
+    "/v1/sessions",
+    "prompt",
+    id="createSession",
+    tag="Talking back",
+    summary="Create an empty session",
+    example={"agent": "demo"},
+    responses={201: Returns("The new session.", {JSON: schemas.Session})},
+    errors=("exists", "bare_session", "newer_format", "deleted", "not_offered", "unavailable", "redis_full"),
+)
+async def create(call: Call, body: NewSession) -> Response:
+    name = await call.sessions.create(body.session_id, body.agent, body.members())
+    document = session_document(name, await call.replica.store.log.state(name))
+    if body.agent and (warning := await agents.unserved(call, body.agent)):
+        document["warning"] = warning
+    return json_response(document, 201)
+
+
+@router.route(
+    "PATCH",
+    "/v1/sessions/{id}",
+    "prompt",
+    id="updateSession",
+    tag="Talking back",
+    summary="Change a session's title, metadata or config",
+    description="A JSON merge patch: `null` removes.",
+    example={"title": "The failing build"},
+    responses={
+        200: Returns("The session.", {JSON: schemas.Session}),
+        204: Returns("Done, for a credential without the `read` scope."),
+    },
+    errors=(*WRITE_ERRORS, "not_offered", "redis_full"),
+)
+async def update(call: Call, body: SessionPatch) -> Response:
+    await call.sessions.patch(call.session, body.members())
+    if "read" not in call.grant.scopes:  # The document holds some of what was said.
+        return Response(status_code=204)
+    return json_response(session_document(call.session, await call.replica.store.log.state(call.session)))
 
 
 @router.route(

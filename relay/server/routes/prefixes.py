@@ -1,118 +1,28 @@
-"""The routes for feedback and copies, and for exporting or erasing all sessions under a prefix."""
+"""The routes that export or erase all sessions under a prefix."""
 
 import contextlib
 import logging
 from collections.abc import AsyncGenerator
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from relay.protocol import exports
 from relay.protocol.errors import RelayError
-from relay.protocol.feedback import MAX_COMMENT_CHARS, Rating
-from relay.protocol.schema import Name, Turn, doc, keywords
+from relay.protocol.schema import doc, keywords
 from relay.server.long_response import LongResponse
 from relay.server.responses import json_response
-from relay.server.routes import schemas
 from relay.server.routes.calls import Call
-from relay.server.routes.parameters import turn_in_path
-from relay.server.routes.router import JSON, READ_ERRORS, WRITE_ERRORS, Returns, Router
-from relay.services.documents import session_document
+from relay.server.routes.router import JSON, Returns, Router
 
 logger = logging.getLogger("relay.request")
 
 ERASE_SECONDS = 8.0
 """This is well under the time for which proxies and clients wait for an answer."""
 
-_FEEDBACK = "/v1/sessions/{id}/turns/{turn}/feedback"
-_TURN = {"turn": Annotated[Turn, Meta(examples=[1769479322828416])]}
-
 router = Router()
-
-
-class FeedbackBody(Struct, forbid_unknown_fields=True):
-    rating: Rating
-    comment: Annotated[Annotated[str, keywords(maxLength=MAX_COMMENT_CHARS)] | None, doc("Optional.")] = None
-
-
-@router.route(
-    "PUT",
-    _FEEDBACK,
-    "prompt",
-    id="giveFeedback",
-    tag="Talking back",
-    summary="Rate a turn",
-    description="A subject has one feedback for each turn, which this replaces. `/turns` shows it.",
-    parameters=_TURN,
-    example={"rating": -1, "comment": "The total is wrong."},
-    responses={204: Returns("It is stored.")},
-    errors=(
-        *WRITE_ERRORS,
-        ("unknown_turn", "the session has no such turn"),
-        ("feedback_full", "the session has as much feedback as it may"),
-        "redis_full",
-    ),
-)
-async def give_feedback(call: Call, body: FeedbackBody) -> Response:
-    await call.sessions.rate(call.session, turn_in_path(call), body.rating, body.comment)
-    return Response(status_code=204)
-
-
-@router.route(
-    "DELETE",
-    _FEEDBACK,
-    "prompt",
-    id="removeFeedback",
-    tag="Talking back",
-    summary="Take a rating back",
-    parameters=_TURN,
-    responses={204: Returns("The subject has no feedback on this turn.")},
-    errors=WRITE_ERRORS,
-)
-async def remove_feedback(call: Call) -> Response:
-    await call.sessions.rate(call.session, turn_in_path(call), None)
-    return Response(status_code=204)
-
-
-class CopyBody(Struct, rename="camel", forbid_unknown_fields=True):
-    session_id: Annotated[
-        Name | None,
-        doc("The copy's id. Without it, one is made under the credential's prefix for the original."),
-    ] = None
-    leaf: Annotated[Turn | None, doc("The copy's last turn. By default, the latest.")] = None
-    closed: Annotated[
-        bool, doc("Make a share: it takes no prompt, and has no subjects, metadata, config or state.")
-    ] = False
-
-
-@router.route(
-    "POST",
-    "/v1/sessions/{id}/copy",
-    "prompt",
-    id="copySession",
-    tag="Talking back",
-    summary="Fork or share a conversation",
-    description=(
-        "Makes a session of one path, as `/turns` shows it, with its own copy of that path's files. It needs "
-        "the `read` scope too, and a credential that covers both ids."
-    ),
-    example={"closed": True},
-    responses={201: Returns("The copy, made by this request or an equal one.", {JSON: schemas.Session})},
-    errors=(
-        *READ_ERRORS,
-        ("exists", "another session has the copy's id"),
-        ("unknown_turn", "`leaf` is no turn of this session"),
-        ("files_full", "the files are over --max-session-file-bytes"),
-        "rate_limited",
-        ("archive_unavailable", "old turns cannot be read, or files cannot be stored"),
-        "redis_full",
-    ),
-)
-async def copy(call: Call, body: CopyBody) -> Response:
-    name = await call.sessions.copy(call.session, body.session_id, body.leaf, closed=body.closed)
-    return json_response(session_document(name, await call.replica.store.log.state(name)), 201)
 
 
 class ExportQuery(Struct, forbid_unknown_fields=True):
