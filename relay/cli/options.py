@@ -7,11 +7,14 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from relay.cli.terminal import configure_logs, printable
+from relay.cli.logs import configure_logs
+from relay.cli.terminal import printable
 from relay.protocol.errors import RelayError
+from relay.protocol.offsets import MAX_OFFSET
 from relay.settings import FIELDS, Settings, about, flag, kind_of, parse, variable
 
 Command = Callable[..., None]
+TURN_ID = click.IntRange(1, MAX_OFFSET)
 
 
 def settings_in(*wanted: str) -> list[str]:

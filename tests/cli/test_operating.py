@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from relay import Publisher
-from relay.cli.terminal import configure_logs
+from relay.cli.logs import configure_logs
 from relay.settings import Settings
 from tests.harness.processes import RELAY, clean_env, run_relay
 from tests.harness.streams import append, ask, chunk, open_stream, prompt, read

@@ -1,4 +1,4 @@
-"""relay delete, relay copy and relay feedback"""
+"""relay delete"""
 
 import asyncio
 import dataclasses
@@ -13,16 +13,12 @@ from relay.cli.sources import connect_to_act
 from relay.cli.terminal import printable
 from relay.client.http import Api, session_path
 from relay.protocol import jsontext
-from relay.protocol.feedback import Rating
 from relay.protocol.names import check_name
-from relay.protocol.offsets import MAX_OFFSET
 from relay.services.sessions import SessionService
 from relay.settings import Settings
 from relay.store import ErasureStep
 
 _STEP_SECONDS, _STALL_SECONDS = 1.0, 90.0
-_RATINGS: dict[str, Rating | None] = {"up": 1, "down": -1, "none": None}
-_TURN = click.IntRange(1, MAX_OFFSET)
 
 
 @click.command()
@@ -109,45 +105,3 @@ async def _erase_some(source: SessionService | Api, prefix: str, cursor: str) ->
         await source.call("DELETE", "v1/sessions", params={"prefix": prefix, "cursor": cursor})
     )
     return ErasureStep(answer["deleted"], answer["archived"], answer["next"])
-
-
-@click.command()
-@click.argument("session")
-@click.argument("new_id", required=False)
-@click.option("--leaf", type=_TURN, metavar="TURN", help="The copy's last turn. By default, the latest.")
-@click.option("--closed", is_flag=True, help="Make a share, which takes no prompts, and not a fork.")
-@with_settings("redis", "client", "archive")
-def copy(settings: Settings, session: str, new_id: str | None, leaf: int | None, closed: bool) -> None:
-    """Copy one path of a session, as it is shown now, and print the copy's id."""
-
-    async def run() -> str:
-        async with connect_to_act(settings, "relay copy") as source:
-            if not isinstance(source, Api):
-                return await source.copy(check_name(session), new_id, leaf, closed=closed)
-            body = {"sessionId": new_id, "leaf": leaf, "closed": closed}
-            answer = await source.call("POST", session_path(session, "/copy"), json=body)
-            return str(jsontext.loads(answer)["sessionId"])
-
-    click.echo(printable(asyncio.run(run())))
-
-
-@click.command()
-@click.argument("session")
-@click.argument("turn", type=_TURN)
-@click.argument("rating", type=click.Choice(list(_RATINGS)))
-@click.option("--comment", help="A few words to go with the rating.")
-@with_settings("redis", "client", "archive")
-def feedback(settings: Settings, session: str, turn: int, rating: str, comment: str | None) -> None:
-    """Rate a turn as the token's subject, or with `none` take that back."""
-    value, path = _RATINGS[rating], session_path(session, f"/turns/{turn}/feedback")
-
-    async def run() -> None:
-        async with connect_to_act(settings, "relay feedback") as source:
-            if not isinstance(source, Api):
-                await source.rate(session, turn, value, comment)
-            elif value:
-                await source.call("PUT", path, json={"rating": value, "comment": comment})
-            else:
-                await source.call("DELETE", path)
-
-    asyncio.run(run())
