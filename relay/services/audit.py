@@ -10,11 +10,15 @@ import json
 import logging
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from relay.protocol import jsontext
+from relay.protocol.conversation.items import objects_in
 from relay.protocol.errors import RelayError
+from relay.protocol.jsontext import member
 from relay.protocol.notes import named_counts
 from relay.protocol.offsets import timestamp
+from relay.protocol.permissions import tool_call_in
 from relay.settings import Settings
 from relay.store.events import Action, Change, LifecycleEntry, TurnEnded, TurnRetried
 
@@ -22,9 +26,33 @@ logger = logging.getLogger("relay.audit")
 
 Facts = Mapping[str, object]
 
+_OUTCOMES = ("selected", "cancelled", "accept", "decline", "cancel")
+
 
 def action(name: str, subject: str | None, facts: Facts) -> Action:
     return Action(name, subject and jsontext.well_formed(subject), json.dumps(facts, default=str))
+
+
+def facts_of_answer(question: bytes, answer: bytes, *, titles: bool) -> dict[str, Any]:
+    """What an answer has decided, for the audit record.
+
+    Nothing that its sender could have typed gets in, and the tool's title, which may quote a command with its
+    secrets, only with `titles`.
+    """
+    params, result = jsontext.loads(question).get("params"), jsontext.loads(answer).get("result")
+    call = tool_call_in(params)
+    outcome = member(result, "outcome", "outcome") or member(result, "action")
+    chosen = member(result, "outcome", "optionId")
+    option = next((o for o in objects_in(member(params, "options")) if o.get("optionId") == chosen), None)
+    found = {
+        "tool_call": member(call, "toolCallId"),
+        "tool_kind": member(call, "kind"),
+        "tool": titles and (member(call, "title") or member(params, "title")),
+        "outcome": "error" if result is None else outcome in _OUTCOMES and outcome,
+        "option": member(option, "optionId"),
+        "option_kind": member(option, "kind"),
+    }
+    return {name: value[:200] for name, value in found.items() if isinstance(value, str)}
 
 
 class AuditRecord:

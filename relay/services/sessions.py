@@ -19,7 +19,7 @@ from relay.protocol.reads.entries import Details, Session
 from relay.protocol.turns import MAX_QUEUED, MarkedFrame, Phase
 from relay.protocol.writes import patches
 from relay.protocol.writes.appends import Ack, Writer
-from relay.protocol.writes.client_frames import ClientFrames, IfRunning, check_reply, decision
+from relay.protocol.writes.client_frames import ClientFrames, IfRunning, check_reply
 from relay.protocol.writes.imports import Import
 from relay.services import audit, exports, grants
 from relay.services.audit import AuditRecord, Facts
@@ -236,7 +236,7 @@ class SessionService:
         check_reply(question, jsontext.members(result or b""))
         turn, chosen = (
             turn or state.open_turn,
-            decision(question, frame.data, titles=self._settings.audit_titles),
+            audit.facts_of_answer(question, frame.data, titles=self._settings.audit_titles),
         )
         async with self._slot_to_resume(session, state):
             with self._audited("reply", session, turn=turn, **chosen) as actions:
@@ -406,7 +406,7 @@ class SessionService:
                 yield self._action("cancel", common)
             elif frame.mark == turns.ANSWER or frame.id in pending:  # An error can be an answer too.
                 question = pending.get(frame.id or frame.key, b"{}")
-                chosen = decision(question, frame.data, titles=self._settings.audit_titles)
+                chosen = audit.facts_of_answer(question, frame.data, titles=self._settings.audit_titles)
                 yield self._action("reply", {**common, **chosen})
 
 

@@ -6,8 +6,8 @@ from relay.agents.ag_ui.run_input import RunInput
 from relay.agents.ag_ui.state_recorder import StateRecorder
 from relay.agents.ag_ui.translator import EventTranslator
 from relay.agents.ag_ui.uploads import inline_uploads
+from relay.agents.cancelling import until
 from relay.agents.endpoint import Endpoint
-from relay.agents.publishing.turn_writer import until
 from relay.agents.workers.runner import TurnRunner
 from relay.dialects.ag_ui.differences import MessagesRecorder
 from relay.pacing import paced

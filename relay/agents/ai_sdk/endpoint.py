@@ -5,8 +5,8 @@ from typing import NoReturn
 import httpx2
 
 from relay import tracing
+from relay.agents.cancelling import until
 from relay.agents.endpoint import Endpoint, EndpointError
-from relay.agents.publishing.turn_writer import until
 from relay.agents.workers.files import has_files, inline_files
 from relay.agents.workers.runner import TurnRunner
 from relay.dialects.ai_sdk.recording import AI_SDK_META, ChunkRecorder

@@ -13,6 +13,7 @@ from typing import NoReturn
 import httpx2
 
 from relay import tracing
+from relay.agents.cancelling import until
 from relay.agents.endpoint import Endpoint, EndpointError
 from relay.agents.openai.completion import Completion
 from relay.agents.openai.messages import Outline, outline_of
@@ -20,7 +21,6 @@ from relay.agents.openai.models import Models
 from relay.agents.openai.redaction import Redactor
 from relay.agents.openai.refusals import Refusal
 from relay.agents.openai.request import Fit, Request
-from relay.agents.publishing.turn_writer import until
 from relay.agents.workers.runner import TurnRunner
 from relay.dialects.chat import text_files
 from relay.pacing import paced

@@ -4,8 +4,9 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from relay.agents.cancelling import until
 from relay.agents.publishing.sender import FrameLike, Model
-from relay.agents.publishing.turn_writer import TurnWriter, until
+from relay.agents.publishing.turn_writer import TurnWriter
 from relay.protocol import jsontext
 from relay.protocol.conversation.revisions import Revision, revision_frame
 from relay.protocol.errors import RelayError

@@ -17,8 +17,7 @@ from relay.protocol.permissions import selected
 from relay.protocol.sub_agents import child_of
 from relay.protocol.turns import MarkedFrame
 from relay.protocol.work import Work
-from relay.protocol.writes import client_frames
-from relay.services.audit import AuditRecord
+from relay.services.audit import AuditRecord, facts_of_answer
 
 _NO_SUCH_METHOD, _INVALID_REQUEST, _WITHDRAWN = -32601, -32600, -32800
 _POLL_SECONDS = 0.25
@@ -93,7 +92,7 @@ class AgentRequests:
         frame, settings = jsontext.dumps(answer), self._log.sender.settings
         flags = ["approved"] if child_of(jsontext.loads(request)) is None else ["approved", "child"]
         await self._log.store(messages.with_flag(request, *flags), frame)
-        facts = client_frames.decision(request, frame, titles=settings.audit_titles)
+        facts = facts_of_answer(request, frame, titles=settings.audit_titles)
         AuditRecord(settings).write("reply", None, self._log.session, {"by": "--approve", **facts})
         self._respond(key, result=result)
 

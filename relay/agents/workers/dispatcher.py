@@ -13,8 +13,9 @@ from collections.abc import AsyncIterator, Callable
 from urllib.parse import quote
 
 from relay import tracing
+from relay.agents.cancelling import until
 from relay.agents.publishing.sender import Filter, Sender
-from relay.agents.publishing.turn_writer import TurnTimeout, until
+from relay.agents.publishing.turn_writer import TurnTimeout
 from relay.agents.workers.metrics import WorkerMetrics
 from relay.agents.workers.runner import UNWIND_SECONDS, Handler, TurnRunner
 from relay.agents.workers.spans import traced

@@ -7,8 +7,9 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Literal, TypeVar
 
+from relay.agents.cancelling import until
 from relay.agents.publishing.sender import Sender
-from relay.agents.publishing.turn_writer import TurnTimeout, TurnWriter, until
+from relay.agents.publishing.turn_writer import TurnTimeout, TurnWriter
 from relay.agents.workers.files import has_files, inline_files, inline_files_in_turns
 from relay.protocol import frames, passed_claims
 from relay.protocol.conversation.revisions import revision_frame

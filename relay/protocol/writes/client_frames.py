@@ -12,10 +12,7 @@ import msgspec
 from msgspec import Raw
 
 from relay.protocol import frames, jsontext
-from relay.protocol.conversation.items import objects_in
 from relay.protocol.errors import RelayError
-from relay.protocol.jsontext import member
-from relay.protocol.permissions import tool_call_in
 from relay.protocol.turns import MarkedFrame
 
 # Kinds that are not here pass, since ACP adds new ones.
@@ -26,7 +23,7 @@ _NEEDS = {
     "resource_link": ("uri",),
 }
 _ACTIONS = ("accept", "decline", "cancel")
-_OUTCOMES = ("selected", "cancelled", *_ACTIONS)
+
 
 IfRunning = Literal["reject", "queue", "interrupt"]
 
@@ -118,25 +115,3 @@ def check_reply(question: bytes, result: Mapping[str, Raw]) -> None:
         ]
         if kind == "selected" and jsontext.string(outcome.get("optionId")) not in offered:
             raise RelayError("invalid_reply", f"that optionId was not offered; the options are {offered}")
-
-
-def decision(question: bytes, answer: bytes, *, titles: bool) -> dict[str, Any]:
-    """What an answer has decided, for the audit record.
-
-    Nothing that its sender could have typed gets in, and the tool's title, which may quote a command with its
-    secrets, only with `titles`.
-    """
-    params, result = jsontext.loads(question).get("params"), jsontext.loads(answer).get("result")
-    call = tool_call_in(params)
-    outcome = member(result, "outcome", "outcome") or member(result, "action")
-    chosen = member(result, "outcome", "optionId")
-    option = next((o for o in objects_in(member(params, "options")) if o.get("optionId") == chosen), None)
-    found = {
-        "tool_call": member(call, "toolCallId"),
-        "tool_kind": member(call, "kind"),
-        "tool": titles and (member(call, "title") or member(params, "title")),
-        "outcome": "error" if result is None else outcome in _OUTCOMES and outcome,
-        "option": member(option, "optionId"),
-        "option_kind": member(option, "kind"),
-    }
-    return {name: value[:200] for name, value in found.items() if isinstance(value, str)}

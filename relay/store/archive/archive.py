@@ -9,11 +9,12 @@ from collections.abc import AsyncIterator
 
 from relay.protocol.errors import RelayError
 from relay.settings import Settings
-from relay.store.archive.archivist import Archivist, OwnerCheck
+from relay.store.archive.archivist import Archivist
 from relay.store.archive.backlog import Backlog
 from relay.store.archive.catalog import Catalog
 from relay.store.archive.checker import Checker, Mismatch
 from relay.store.archive.mover import Mover
+from relay.store.archive.owner_check import OwnerCheck
 from relay.store.archive.ownership import Ownership
 from relay.store.archive.restorer import RestoreOutcome, Restorer
 from relay.store.archive.sweeper import Sweeper
