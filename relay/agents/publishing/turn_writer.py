@@ -41,8 +41,8 @@ class TurnWriter:
         self.stop_reason: str | None = None
         self.cancelled = asyncio.Event()
         self.usage: Counter[str] = Counter()
-        self.suspended = False
-        """Whether the turn goes on without this writer."""
+        self.has_released_lease = False
+        """Whether the turn goes on without this writer, after a suspension, a hand-over or for a retry."""
         self.on_waiting: Callable[[int], None] = lambda change: None
         """Called with 1 when the turn begins to wait for a person, and with -1 when it stops waiting."""
         self._asking = 0
@@ -153,13 +153,14 @@ class TurnWriter:
             await self._add(self._sender.parse(self.session, withdrawn | {"id": jsontext.loads(key)}))
         for frame in asks:
             await self._add(frame)
-        self.suspended = True
+        self.has_released_lease = True
 
-    async def let_go(self) -> None:
+    async def release_lease(self) -> None:
         """Store what is queued and stop renewing the lease. The caller then releases the turn."""
         self._has_ended = True
         await self.outbox.flush()
-        self.suspended, self.outbox.lease.running, self.outbox.lease.claimed = True, False, None
+        self.has_released_lease = True
+        self.outbox.lease.running, self.outbox.lease.claimed = False, None
 
     async def finish(self, outcome: Mapping[str, Any]) -> None:
         """End the turn, unless a raw frame has. The filter does not see this frame: a turn always ends."""

@@ -114,7 +114,7 @@ class TurnRunner:
 
     async def release(self, how: Literal["hand_over", "retry"]) -> None:
         """Give the turn to another worker."""
-        await self.turn.let_go()
+        await self.turn.release_lease()
         try:
             await self.checkpoint(release=how)
         except RelayError as error:
@@ -188,7 +188,8 @@ class TurnRunner:
             for task in (handling, ignored, stopped):
                 task.cancel()
             await asyncio.wait([handling], timeout=UNWIND_SECONDS)
-        if self.turn.suspended:  # However the function was left, the turn is no longer this worker's.
+        # However the function was left, a turn that is released is no longer this worker's.
+        if self.turn.has_released_lease:
             if handling.done() and not handling.cancelled():
                 handling.exception()
         elif handling in done:
@@ -219,7 +220,7 @@ class TurnRunner:
         error = None if handling.cancelled() else handling.exception()
         if isinstance(error, BaseExceptionGroup):  # Steps in a task group each find that.
             error = error.split(RelayError)[1]
-        if error and not (isinstance(error, RelayError) or self.turn.suspended):
+        if error and not (isinstance(error, RelayError) or self.turn.has_released_lease):
             facts = {"facts": {"session": self.turn.session, "turn": self.turn.id}}
             logger.error("A function failed as it was cancelled", exc_info=error, extra=facts)
 

@@ -63,7 +63,7 @@ def traced(runner: TurnRunner, pool: str, queued_for: float) -> Iterator[None]:
             yield
         finally:
             writer.outbox.on_frame = None
-            children.close("suspended" if writer.suspended else None)
+            children.close("suspended" if writer.has_released_lease else None)
             # The span from before a suspension or a hand-over has the tokens that were counted by then.
             usage = Counter(children.final_usage or writer.usage) - Counter(runner.progress.usage)
             span.set_attributes(_usage_attributes(usage))
