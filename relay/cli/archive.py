@@ -15,7 +15,7 @@ from relay.cli.options import with_settings
 from relay.cli.terminal import printable
 from relay.protocol.offsets import timestamp
 from relay.settings import Settings
-from relay.store import Progress, Store
+from relay.store import ReportProgress, Store
 
 force_option = click.option(
     "--force", is_flag=True, help="Take the bucket even from an owner that is running."
@@ -112,7 +112,7 @@ def mark_restored(settings: Settings) -> None:
 
 
 @contextlib.asynccontextmanager
-async def _store_with_progress(settings: Settings) -> AsyncIterator[tuple[Store, Progress]]:
+async def _store_with_progress(settings: Settings) -> AsyncIterator[tuple[Store, ReportProgress]]:
     store = Store(settings)
     try:
         if not store.archive.url:

@@ -26,7 +26,7 @@ from relay.client.http import Api
 from relay.protocol import exports
 from relay.protocol.names import check_name
 from relay.services import audit
-from relay.services.imports import Import, Options, Outcome
+from relay.services.imports import Importer, ImportOptions, ImportOutcome
 from relay.settings import Settings
 from relay.store import Store
 
@@ -143,7 +143,7 @@ def import_(settings: Settings, file: BinaryIO, undelete: bool, without_files: b
     counts = Counter[str]()
 
     async def run() -> None:
-        def report(outcome: Outcome) -> None:
+        def report(outcome: ImportOutcome) -> None:
             counts[outcome.kind] += 1
             progress("Importing", counts.total(), job.total)
             if outcome.detail:
@@ -152,7 +152,7 @@ def import_(settings: Settings, file: BinaryIO, undelete: bool, without_files: b
         actions = [audit.action("import", None, Operator("relay import").audit_facts)]
         async with Store(settings) as store, contextlib.aclosing(_lines_of(file)) as lines:
             with progress_on_stderr() as progress:
-                job = Import(store, Options(undelete, without_files), actions, report)
+                job = Importer(store, ImportOptions(undelete, without_files), actions, report)
                 await job.run(lines)
 
     try:

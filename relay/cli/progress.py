@@ -9,13 +9,13 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn
 from rich.progress import Progress as Bar
 
-from relay.store import Progress
+from relay.store import ReportProgress
 
 _LINE_SECONDS = 2.0
 
 
 @contextlib.contextmanager
-def progress_on_stderr() -> Iterator[Progress]:
+def progress_on_stderr() -> Iterator[ReportProgress]:
     if (console := Console(stderr=True)).is_terminal:
         columns = (*Bar.get_default_columns()[:2], MofNCompleteColumn())
         with Bar(*columns, console=console, transient=True, redirect_stdout=False) as bar:

@@ -8,7 +8,7 @@ from relay.cli.options import with_settings
 from relay.cli.terminal import printable
 from relay.protocol.offsets import timestamp
 from relay.settings import Settings
-from relay.store import RetentionPreview, Revision, Store
+from relay.store import PolicyRevision, RetentionPreview, Store
 
 _SHOWN = 20
 
@@ -23,7 +23,7 @@ def retention() -> None:
 def show(settings: Settings) -> None:
     """Show how long this install keeps sessions, and how many frames of each."""
 
-    async def run() -> Revision:
+    async def run() -> PolicyRevision:
         async with Store(settings) as store:
             return await store.admin.policy()
 
@@ -61,7 +61,7 @@ def apply(settings: Settings, yes: bool) -> None:
     click.echo("Every session now has that retention.")
 
 
-def _duration(policy: Revision) -> str:
+def _duration(policy: PolicyRevision) -> str:
     if policy.retention_ms is None:
         return "forever"
     return f"{policy.retention_ms / 1000:.12g} seconds ({policy.retention_ms / 86_400_000:.3g} days)"

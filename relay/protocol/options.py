@@ -47,7 +47,7 @@ class Offer(msgspec.Struct, rename="camel"):
         return current(self.options) | {n: v for n, v in config.items() if not self.refusal(n, v)}
 
 
-class Policy:
+class OptionPolicy:
     """The operator's `--config` and `--allow-config`."""
 
     def __init__(self, defaults: Iterable[str], allowed: Iterable[str]) -> None:

@@ -19,7 +19,7 @@ from relay.server import openai_errors
 from relay.server.access.check import Authorize
 from relay.server.replica import Replica
 from relay.server.responses import FAILED, problem
-from relay.server.routes.calls import Endpoint
+from relay.server.routes.calls import PathApp
 from relay.server.routes.table import ROUTES
 from relay.settings import Settings
 
@@ -56,7 +56,7 @@ def build_app(replica: Replica, kind: type[Starlette] = Starlette) -> Starlette:
             await replica.close()
 
     app = kind(
-        routes=[Route(path, Endpoint(replica, path, methods)) for path, methods in ROUTES.items()],
+        routes=[Route(path, PathApp(replica, path, methods)) for path, methods in ROUTES.items()],
         middleware=_cors(replica.settings.cors_origin),
         exception_handlers={500: _failed},
         lifespan=lifespan,

@@ -20,7 +20,7 @@ from relay.server.app import LeanApp, build_app
 from relay.server.connection import Connection
 from relay.server.deferring import Arrivals, GatheredAppends
 from relay.server.replica import Replica
-from relay.server.routes.calls import Endpoint
+from relay.server.routes.calls import PathApp
 from relay.server.routes.table import APPEND, FRAMES_PATH
 from relay.server.shortcut import ShortcutConnection
 from relay.settings import MIB, Settings
@@ -54,7 +54,7 @@ class Server(uvicorn.Server):
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         shared: dict[str, object] = {"settings": settings, "metrics": self.replica.metrics}
         shared["max_connections"] = self._share_out_files()
-        shared["endpoint"] = Endpoint(self.replica, FRAMES_PATH, {"POST": APPEND})
+        shared["path_app"] = PathApp(self.replica, FRAMES_PATH, {"POST": APPEND})
         shared |= {"gathered_appends": GatheredAppends(self.replica), "arrivals": Arrivals()}
         config = uvicorn.Config(
             build_app(self.replica, LeanApp),

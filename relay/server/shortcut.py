@@ -18,7 +18,7 @@ from relay.protocol.errors import RelayError
 from relay.server.connection import UNUSED_EVENT
 from relay.server.deferring import DeferringConnection
 from relay.server.responses import FAILED, problem
-from relay.server.routes.calls import Call, Endpoint
+from relay.server.routes.calls import Call, PathApp
 from relay.server.routes.table import APPEND
 
 logger = logging.getLogger("relay.request")
@@ -38,7 +38,7 @@ class _Cycle:
 
 
 class ShortcutConnection(DeferringConnection):
-    endpoint: Endpoint
+    path_app: PathApp
     _held: Call | None = None
     """An append whose body has yet to arrive."""
     _body = b""
@@ -54,7 +54,7 @@ class ShortcutConnection(DeferringConnection):
             and not (self.expect_100_continue or self.flow.write_paused)
         ):
             scope: Any = self.scope
-            call = Call(self.endpoint.replica, scope, empty_receive)
+            call = Call(self.path_app.replica, scope, empty_receive)
             size, most = (
                 call.headers.get(b"content-length", b""),
                 min(_MAX_BYTES, self.settings.max_body_bytes),
@@ -102,9 +102,9 @@ class ShortcutConnection(DeferringConnection):
 
     async def _respond(self, call: Call, cycle: _Cycle) -> None:
         try:
-            response = await self.endpoint.handle(APPEND, call)
+            response = await self.path_app.handle(APPEND, call)
         except RelayError as error:
-            response = self.endpoint.refuse(APPEND, call, error)
+            response = self.path_app.refuse(APPEND, call, error)
         except Exception:
             logger.exception("An append failed")
             response, cycle.keep_alive = problem(FAILED), False

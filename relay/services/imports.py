@@ -35,14 +35,14 @@ _NOT_AN_EXPORT = (
 )
 
 
-class Outcome(NamedTuple):
+class ImportOutcome(NamedTuple):
     kind: Literal["imported", "present", "skipped"]
     session: str
     detail: str = ""
 
 
 @dataclass(frozen=True)
-class Options:
+class ImportOptions:
     undeletes: bool = False
     without_files: bool = False
 
@@ -83,9 +83,13 @@ class _Lines:
             self._next = []
 
 
-class Import:
+class Importer:
     def __init__(
-        self, store: Store, options: Options, actions: Sequence[Action], report: Callable[[Outcome], None]
+        self,
+        store: Store,
+        options: ImportOptions,
+        actions: Sequence[Action],
+        report: Callable[[ImportOutcome], None],
     ) -> None:
         self._store, self._options, self._actions, self._report = store, options, actions, report
         self.total = 0
@@ -123,7 +127,7 @@ class Import:
                 fault = (
                     line if isinstance(line, RelayError) else lines.fault("a session's first line is missing")
                 )
-                self._report(Outcome("skipped", "", fault.detail))
+                self._report(ImportOutcome("skipped", "", fault.detail))
                 await lines.skip_session()
         await lines.take()
         if count != line.sessions:
@@ -152,7 +156,7 @@ class Import:
         except RelayError as error:
             await self._report_refusal(start, error)
         else:
-            self._report(Outcome("imported", start.session_id, "; ".join(session.remarks)))
+            self._report(ImportOutcome("imported", start.session_id, "; ".join(session.remarks)))
 
     async def _wait_for_finishing(self, most_left: int) -> None:
         failures = []
@@ -168,14 +172,14 @@ class Import:
             raise error
         detail = error.detail
         if error.code == "exists" and await self._is_present(start):
-            return self._report(Outcome("present", start.session_id))
+            return self._report(ImportOutcome("present", start.session_id))
         if error.code == "deleted":
             detail += (
                 ", and is still being erased" if self._options.undeletes else ". --undelete imports it again"
             )
         elif error.code == "exists" and detail.endswith("exists"):
             detail += ", and is another session or has less than the export. An import replaces nothing"
-        return self._report(Outcome("skipped", start.session_id, detail))
+        return self._report(ImportOutcome("skipped", start.session_id, detail))
 
     async def _is_present(self, start: exports.SessionStart) -> bool:
         """Whether the install has this very session, with at least what the export has."""
@@ -189,7 +193,7 @@ class Import:
 
 
 class _SessionImport:
-    def __init__(self, store: Store, start: exports.SessionStart, options: Options) -> None:
+    def __init__(self, store: Store, start: exports.SessionStart, options: ImportOptions) -> None:
         self._store, self._start, self._options = store, start, options
         patience = _FULL_SECONDS if store.loader.has_archive else 0
         self.load = store.loader.open(start.session_id, undeletes=options.undeletes, full_seconds=patience)

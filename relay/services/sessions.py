@@ -20,7 +20,7 @@ from relay.protocol.turns import MAX_QUEUED, MarkedFrame, Phase
 from relay.protocol.writes import patches
 from relay.protocol.writes.appends import Ack, Writer
 from relay.protocol.writes.client_frames import ClientFrames, IfRunning, check_reply
-from relay.protocol.writes.imports import Import
+from relay.protocol.writes.imports import PreparedImport
 from relay.services import audit, exports, grants
 from relay.services.audit import AuditRecord, Facts
 from relay.services.copies import Copy
@@ -86,7 +86,9 @@ class SessionService:
             await self._log.create(session, agent, stored, actions, lists_later=lists_later)
         return session
 
-    async def import_turns(self, session: str, agent: str, given: Import, *, by_client: bool = False) -> None:
+    async def import_turns(
+        self, session: str, agent: str, given: PreparedImport, *, by_client: bool = False
+    ) -> None:
         """Store turns that have run elsewhere, in a session that has none. Nothing is run.
 
         These are the agent's words too, so a caller that may only prompt needs --import-from-clients.

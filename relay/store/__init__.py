@@ -7,12 +7,12 @@ from relay.store.archive.archive import Archive
 from relay.store.archive.files import FileStore, no_such_file
 from relay.store.bucket.cache import ArchiveStats, SegmentCache
 from relay.store.bucket.client import Bucket, local_folder
-from relay.store.bucket.contents import Progress
+from relay.store.bucket.contents import ReportProgress
 from relay.store.bucket.file_layout import PART_BYTES, StoredFile
 from relay.store.bucket.marker import Marker
 from relay.store.index.session_index import SessionIndex
-from relay.store.install.policy import Revision
-from relay.store.install.record import Install
+from relay.store.install.install import Install
+from relay.store.install.policy import PolicyRevision
 from relay.store.install.rollbacks import RollbackDetector
 from relay.store.jobs import DelayedJobs
 from relay.store.lifecycle.outbox import ChangeObserver, EventOutbox
@@ -63,12 +63,12 @@ __all__ = [
     "LiveMessage",
     "Pager",
     "Paths",
+    "PolicyRevision",
     "PoolLoad",
-    "Progress",
     "RedisUnavailable",
+    "ReportProgress",
     "Reservation",
     "RetentionPreview",
-    "Revision",
     "Role",
     "SessionLoad",
     "SessionLog",

@@ -15,13 +15,13 @@ from tests.harness.waiting import wait_until
 
 # Says in the replica's output when a request goes through the app.
 SPY = """
-from relay.server.routes.calls import Endpoint
-route = Endpoint.__call__
+from relay.server.routes.calls import PathApp
+route = PathApp.__call__
 async def spy(self, scope, receive, send):
     if scope["method"] == "POST":
         print("routed", flush=True)
     await route(self, scope, receive, send)
-Endpoint.__call__ = spy
+PathApp.__call__ = spy
 """
 # Every append on a connection that has had a request is gathered, and an idle connection is soon closed.
 BUSY = """

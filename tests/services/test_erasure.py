@@ -9,7 +9,7 @@ import pytest
 import redis as redis_py
 
 from relay.agents.stdio.folders import FolderRecord, Folders
-from relay.agents.stdio.sweeper import Sweeper
+from relay.agents.stdio.sweeper import FolderSweeper
 from relay.protocol.errors import RelayError
 from relay.protocol.work import SessionStatus, WorkerIdentity
 from relay.services import exports
@@ -169,7 +169,7 @@ async def test_a_worker_that_was_off_for_over_a_week_removes_a_deleted_sessions_
             WorkService(store, None, WorkerIdentity(pool, "digest", "w")) for pool in ("pool", "b")
         )
         assert await others.look_up(["deleted"]) == [SessionStatus("deleted", "unknown")]
-        await Sweeper(folders, NO_PROCESSES, {}, removes_folders=True)._check(ours, folders.records())
+        await FolderSweeper(folders, NO_PROCESSES, {}, removes_folders=True)._check(ours, folders.records())
     assert sorted(path.name[:4] for path in folders.root.glob("[a-z]*")) == ["lost", "made"]
 
 

@@ -10,7 +10,7 @@ import pytest
 from relay.cli.exports import _lines_of
 from relay.protocol.errors import RelayError
 from relay.services import exports
-from relay.services.imports import Import, Options
+from relay.services.imports import Importer, ImportOptions
 from relay.store.events import Action, SessionCreated
 from tests.harness.archiving import Site, turn, wait_until_moved
 from tests.harness.buckets import Folder
@@ -51,7 +51,9 @@ async def load(site, data, **options):
     outcomes, file = [], io.BytesIO(data)
     file.name = "the file"
     try:
-        await Import(site.store, Options(**options), [Action("import")], outcomes.append).run(_lines_of(file))
+        await Importer(site.store, ImportOptions(**options), [Action("import")], outcomes.append).run(
+            _lines_of(file)
+        )
     except (RelayError, ValueError) as error:
         return [*sorted(outcomes, key=lambda each: each.session), str(error)]
     return sorted(outcomes, key=lambda each: each.session)

@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from relay.store.redis.in_sync import MAX_LAG_SECONDS, InSyncSet, Link, Monitors, Primary
+from relay.store.redis.in_sync import MAX_LAG_SECONDS, InSyncSet, Monitors, Primary, ReplicaStatus
 
 SINGLE_ADDRESS = Monitors()
 BOTH_UP = Monitors(listed=2, up=2, following=2)
@@ -18,7 +18,7 @@ class Watched:
         self.in_sync.start(self.now, self.primary(), monitors)
 
     def primary(self, **more):
-        links = {name: Link(True, at, 0) for name, at in self.acked.items()}
+        links = {name: ReplicaStatus(True, at, 0) for name, at in self.acked.items()}
         return Primary(self.offset, links, **{"history": self.history} | more)
 
     def run(self, seconds, monitors, *, stuck=""):

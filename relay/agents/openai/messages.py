@@ -27,7 +27,7 @@ _CALL_ID = re.compile(r"[\w-]{1,40}", re.ASCII)
 
 
 @dataclass
-class Call:
+class ToolCall:
     id: str
     name: str
     arguments: str
@@ -39,7 +39,7 @@ class Reply:
     """What the assistant has said up to the next results of its calls."""
 
     texts: list[str] = field(default_factory=list)
-    calls: list[Call] = field(default_factory=list)
+    calls: list[ToolCall] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
 
 
@@ -71,7 +71,7 @@ class Outline:
 
 
 def outline_of(thread: AgUiThread) -> Pausable[Outline]:
-    found, unanswered, thoughts = Outline(), dict[str, Call](), list[str]()
+    found, unanswered, thoughts = Outline(), dict[str, ToolCall](), list[str]()
     reply: Reply | None = None
     for message in thread.messages:
         yield
@@ -154,9 +154,9 @@ def _text_of(content: object) -> str:
     )
 
 
-def _calls_in(message: Object) -> list[Call]:
+def _calls_in(message: Object) -> list[ToolCall]:
     return [
-        Call(
+        ToolCall(
             str(call.get("id")),
             string_or(member(call, "function", "name"), ""),
             string_or(member(call, "function", "arguments"), ""),
@@ -173,7 +173,7 @@ def _new_id(given: str, used: set[str]) -> str:
     return given
 
 
-def _call(call_id: str, call: Call, tools: Collection[str]) -> Object:
+def _call(call_id: str, call: ToolCall, tools: Collection[str]) -> Object:
     """Templates parse the arguments, and expect an object."""
     name = call.name if call.name in tools else re.sub(r"[^A-Za-z0-9_-]", "_", call.name[:64]) or "tool"
     arguments = call.arguments.strip() or "{}"

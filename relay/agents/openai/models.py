@@ -11,7 +11,7 @@ from relay.protocol import options
 from relay.protocol.conversation.items import Object, objects_in
 from relay.protocol.errors import TurnError
 from relay.protocol.jsontext import member
-from relay.protocol.options import Offer, Policy
+from relay.protocol.options import Offer, OptionPolicy
 from relay.retries import Backoff
 from relay.settings import Settings
 
@@ -27,7 +27,7 @@ Ask = Callable[[str, Object | None], Awaitable[object]]
 class Models:
     def __init__(self, settings: Settings, ask: Ask, announce: Callable[[Offer], None]) -> None:
         """Raises ValueError for a --config or an --allow-config that cannot work."""
-        self._policy = Policy(settings.config, settings.allow_config)
+        self._policy = OptionPolicy(settings.config, settings.allow_config)
         pairs = [each.partition("=") for each in (*settings.config, *settings.allow_config)]
         if others := sorted({name for name, _, _ in pairs} - {"model"}):
             raise ValueError(f"--openai has only the option model, and not {others[0]}")

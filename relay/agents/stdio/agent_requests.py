@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from relay.agents import wire
 from relay.agents.publishing.turn_writer import TurnTimeout
 from relay.agents.stdio import messages
+from relay.agents.stdio.agent_log import AgentLog, RunningPrompt
 from relay.agents.stdio.auto_approval import AutoApprover
-from relay.agents.stdio.log_writer import LogWriter, RunningPrompt
 from relay.agents.stdio.process import AgentProcess
 from relay.protocol import frames, jsontext
 from relay.protocol.errors import RelayError, is_retryable, public_message
@@ -33,7 +33,7 @@ class _OpenRequest(NamedTuple):
 class AgentRequests:
     """Puts one process's requests in the log, and passes each answer back to the process."""
 
-    def __init__(self, process: AgentProcess, log: LogWriter, work: Work, approver: AutoApprover) -> None:
+    def __init__(self, process: AgentProcess, log: AgentLog, work: Work, approver: AutoApprover) -> None:
         self.approver = approver
         self._process, self._log, self._work = process, log, work
         self._open: dict[str, _OpenRequest] = {}

@@ -15,9 +15,9 @@ from typing import Any
 
 from relay.agents import wire
 from relay.agents.stdio import messages
+from relay.agents.stdio.agent_log import AgentLog, RunningPrompt
 from relay.agents.stdio.agent_options import AgentOptions
 from relay.agents.stdio.agent_requests import AgentRequests
-from relay.agents.stdio.log_writer import LogWriter, RunningPrompt
 from relay.agents.stdio.process import AgentProcess, OverlongLine
 from relay.agents.stdio.replay import Replay
 from relay.agents.workers.files import has_files
@@ -51,7 +51,7 @@ class PromptRejected(TurnError):
 
 class HostedAgent:
     def __init__(
-        self, process: AgentProcess, log: LogWriter, requests: AgentRequests, auth_method: str
+        self, process: AgentProcess, log: AgentLog, requests: AgentRequests, auth_method: str
     ) -> None:
         self.id = ""
         """The agent's own id for the session."""

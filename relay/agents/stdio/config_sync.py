@@ -13,14 +13,16 @@ from relay.agents.stdio.client import CallRefused, HostedAgent, PromptRejected
 from relay.protocol import frames, options
 from relay.protocol.conversation.items import Object
 from relay.protocol.errors import RelayError
-from relay.protocol.options import HARMLESS, Config, Policy, Value
+from relay.protocol.options import HARMLESS, Config, OptionPolicy, Value
 from relay.protocol.work import Work
 
 logger = logging.getLogger("relay.worker")
 
 
 class ConfigSync:
-    def __init__(self, agent: HostedAgent, work: Work, policy: Policy, categories: dict[str, object]) -> None:
+    def __init__(
+        self, agent: HostedAgent, work: Work, policy: OptionPolicy, categories: dict[str, object]
+    ) -> None:
         """All of a worker's processes share `categories`, since an option may exist only with some models."""
         self.initial_values: dict[str, Value] = {}
         """The agent's own values, to go back to when a choice is removed."""

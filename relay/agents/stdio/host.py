@@ -17,7 +17,7 @@ from relay.agents.stdio.folders import Folders
 from relay.agents.stdio.probe import probe
 from relay.agents.stdio.process_pool import START_SECONDS, PooledAgent, ProcessPool
 from relay.agents.stdio.sandbox import Sandbox
-from relay.agents.stdio.sweeper import Sweeper
+from relay.agents.stdio.sweeper import FolderSweeper
 from relay.agents.workers.dispatcher import Dispatcher
 from relay.agents.workers.exposure import warn_if_open
 from relay.agents.workers.runner import HISTORY_CHARS, HISTORY_TURNS, TurnRunner
@@ -49,7 +49,7 @@ class Host:
             command, self._sandbox, self._dispatcher, self._settings, self._on_config
         )
         self._turns: dict[str, asyncio.Event] = {}
-        self._sweeper = Sweeper(
+        self._sweeper = FolderSweeper(
             self._folders, self._processes, self._turns, removes_folders=settings.remove_folders
         )
         self._dispatcher.on_deleted = self._sweeper.on_deleted

@@ -11,17 +11,17 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from relay.agents.stdio.agent_log import AgentLog
 from relay.agents.stdio.agent_options import AgentOptions
 from relay.agents.stdio.agent_requests import AgentRequests
 from relay.agents.stdio.auto_approval import AutoApprover, parse_kinds
 from relay.agents.stdio.client import AgentFailure, HostedAgent
 from relay.agents.stdio.config_sync import ConfigSync
-from relay.agents.stdio.log_writer import LogWriter
 from relay.agents.stdio.process import AgentProcess
 from relay.agents.stdio.sandbox import Sandbox, confined_command
 from relay.agents.stdio.workspace import Workspace
 from relay.agents.workers.dispatcher import Dispatcher
-from relay.protocol.options import Policy, current
+from relay.protocol.options import OptionPolicy, current
 from relay.protocol.work import AgentContext
 from relay.settings import Settings
 
@@ -57,7 +57,7 @@ class ProcessPool:
     ) -> None:
         """Raises ValueError for flags that cannot work."""
         self.policy, self._approved = (
-            Policy(settings.config, settings.allow_config),
+            OptionPolicy(settings.config, settings.allow_config),
             parse_kinds(settings.approve),
         )
         self._command, self._dispatcher, self._settings = command, dispatcher, settings
@@ -98,7 +98,7 @@ class ProcessPool:
             if isinstance(error, OSError):
                 raise AgentFailure(f"it cannot be started: {error}") from None
             raise
-        log = LogWriter(self._dispatcher.sender, session)
+        log = AgentLog(self._dispatcher.sender, session)
         requests = AgentRequests(process, log, self._dispatcher.work, AutoApprover(self._approved))
         agent = HostedAgent(process, log, requests, self._settings.auth_method)
         agent.on_options_changed = functools.partial(self._on_options_changed, session)

@@ -23,7 +23,7 @@ logger = logging.getLogger("relay.worker")
 _BETWEEN_BATCHES, _BETWEEN_SWEEPS, _LEAST_BETWEEN_SWEEPS = 10.0, 60.0, 5.0
 
 
-class Sweeper:
+class FolderSweeper:
     def __init__(
         self,
         folders: Folders,

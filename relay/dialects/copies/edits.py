@@ -77,7 +77,7 @@ class _Edit(NamedTuple):
     """None if it is withdrawn."""
 
 
-class Editor:
+class TurnEditor:
     """Is given the turns of one path, oldest first."""
 
     def __init__(self) -> None:

@@ -12,7 +12,7 @@ from relay.dialects.ag_ui.spans import AG_UI_META
 from relay.dialects.ag_ui.state import STATE_PATCH_META, State
 from relay.dialects.ai_sdk.recording import AI_SDK_META
 from relay.dialects.chat import page_tools
-from relay.dialects.copies.edits import Editor, Parsed
+from relay.dialects.copies.edits import Parsed, TurnEditor
 from relay.dialects.copies.user_messages import UserRewrites
 from relay.dialects.openai.requests import OPENAI_META, SYSTEM_TEXTS
 from relay.protocol import files, frames, jsontext, subjects, turns
@@ -47,7 +47,7 @@ class TurnCopier:
         may quote a message that has been revised.
         """
         self._source, self._target, self._is_share = source, target, is_share
-        self._only_state_at, self._state, self._editor = only_state_at, State(), Editor()
+        self._only_state_at, self._state, self._editor = only_state_at, State(), TurnEditor()
         self._rewrites = rewrites
 
     def entries(

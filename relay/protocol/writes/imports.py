@@ -15,7 +15,7 @@ from relay.protocol.turns import MarkedFrame
 from relay.protocol.writes import patches
 
 
-class Import(NamedTuple):
+class PreparedImport(NamedTuple):
     frames: list[MarkedFrame]
     fields: dict[str, str]
     """The fields of the session's state that it sets."""
@@ -31,7 +31,7 @@ def prepare(
     source: object = None,
     title: str | None = None,
     created_at: str | None = None,
-) -> Import:
+) -> PreparedImport:
     """`source` is what the frames were made of. This takes long for a long chat, so run it in a thread."""
     if len(given) > max_frames:
         detail = f"the chat makes {len(given)} frames, and an import may have {max_frames}"
@@ -42,7 +42,7 @@ def prepare(
     sub_agents = SubAgents()
     marked = [sub_agents.attribute(frames.parse(jsontext.dumps(frame), limits)) for frame in given]
     digest = hashlib.sha256(jsontext.dumps([source, fields])).hexdigest()[:32]
-    return Import(marked, fields, digest)
+    return PreparedImport(marked, fields, digest)
 
 
 def _epoch_ms(text: str) -> int:

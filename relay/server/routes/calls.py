@@ -245,7 +245,7 @@ Selector = Callable[[Scope], Operation[Any]]
 """Picks an operation by something other than path and method."""
 
 
-class Endpoint:
+class PathApp:
     """The ASGI app behind one path."""
 
     def __init__(self, replica: Replica, path: str, methods: Mapping[str, Operation[Any] | Selector]) -> None:

@@ -69,7 +69,7 @@ class DataWorksError(Struct, rename="pascal"):
     request_id: str
 
 
-class Action(Call):
+class ActionCall(Call):
     def __init__(self, replica: Replica, scope: Scope, receive: Receive) -> None:
         super().__init__(replica, scope, receive)
         self.request_id = self.rpc_id = str(uuid.uuid4()).upper()
@@ -102,7 +102,7 @@ class Action(Call):
         return self.stream(self.subscribe(reading), dialect, options)
 
 
-async def load(call: Action) -> ASGIApp:
+async def load(call: ActionCall) -> ASGIApp:
     request = await call.read()
     call.enter_named(request)
     resumed = parameters.last_event_id(call)
@@ -110,7 +110,7 @@ async def load(call: Action) -> ASGIApp:
     return call.stream_session(Reading(after, "idle", trusted_from=wire.REAL_OFFSETS_FROM))
 
 
-async def create(call: Action) -> Response:
+async def create(call: ActionCall) -> Response:
     request = await call.read()
     agent = names.check_name(params.agent_name(request.params), "an agent's name")
     config = params.config(request.params, await call.replica.store.queue.pools.offer(agent) or Offer())
@@ -118,7 +118,7 @@ async def create(call: Action) -> Response:
     return _respond(call, result={"SessionId": session})
 
 
-async def prompt(call: Action) -> ASGIApp:
+async def prompt(call: ActionCall) -> ASGIApp:
     request = await call.read()
     call.enter_named(request)
     content, meta = params.prompt(request.params), params.prompt_meta(request.params)
@@ -129,7 +129,7 @@ async def prompt(call: Action) -> ASGIApp:
     return call.stream_session(Reading(0, "turn", only=OneTurn(ack.turn or 0, ack.after)))
 
 
-async def cancel(call: Action) -> Response:
+async def cancel(call: ActionCall) -> Response:
     call.enter_named(await call.read())
     try:
         await call.sessions.cancel(call.session, None)
@@ -139,7 +139,7 @@ async def cancel(call: Action) -> Response:
     return _respond(call, result={"SessionId": call.session})
 
 
-async def reply(call: Action) -> Response:
+async def reply(call: ActionCall) -> Response:
     request = await call.read()
     try:
         call.enter_named(request)
@@ -153,13 +153,13 @@ async def reply(call: Action) -> Response:
     return _respond(call, result={"Accepted": True})
 
 
-async def rename(call: Action) -> Response:
+async def rename(call: ActionCall) -> Response:
     call.enter_named(request := await call.read())
     await call.sessions.patch(call.session, {"title": (title := params.title(request.params))})
     return _respond(call, result={"SessionId": call.session, "Title": title})
 
 
-async def usage(call: Action) -> Response:
+async def usage(call: ActionCall) -> Response:
     call.enter_named(await call.read())
     sums = decode_usage((await call.replica.store.log.state(call.session)).details.usage)
     return _respond(
@@ -168,7 +168,7 @@ async def usage(call: Action) -> Response:
     )
 
 
-async def index(call: Action) -> Response:
+async def index(call: ActionCall) -> Response:
     wanted = params.listing((await call.read()).params, DEFAULT_PAGE, MAX_PAGE)
     patterns = list(call.grant.sessions)
     if wanted.session:
@@ -196,11 +196,11 @@ async def index(call: Action) -> Response:
     return _respond(call, result={"AgentSessions": found, "MaxResults": wanted.limit, "NextToken": cursor})
 
 
-def refuse(call: Action, error: RelayError) -> Response:
+def refuse(call: ActionCall, error: RelayError) -> Response:
     return _http_error(call, error) or _respond(call, error=_failure(error))
 
 
-def refuse_outright(call: Action, error: RelayError) -> Response:
+def refuse_outright(call: ActionCall, error: RelayError) -> Response:
     """Answer with an HTTP error. Some of the SDK's models have no `Error`, so a 200 would hide it."""
     failure = _failure(error)
     return _http_error(call, error) or _refusal(call, failure.error_code, failure.message, status(error))
@@ -212,7 +212,7 @@ def _failure(error: RelayError) -> DataWorksFailure:
 
 
 def _respond(
-    call: Action, *, result: JsonObject | UnsetType = UNSET, error: DataWorksFailure | UnsetType = UNSET
+    call: ActionCall, *, result: JsonObject | UnsetType = UNSET, error: DataWorksFailure | UnsetType = UNSET
 ) -> Response:
     response = JsonRpcResponse(call.rpc_id, "2.0", int(time.time() * 1000), result, error)
     return json_response(DataWorksResponse(call.request_id, response))
@@ -225,21 +225,21 @@ def _error(error: RelayError) -> dict[str, Any]:
     return wire.error(status(error), public_message(error))
 
 
-def _http_error(call: Action, error: RelayError) -> Response | None:
+def _http_error(call: ActionCall, error: RelayError) -> Response | None:
     """Only a refused credential is an HTTP error. Every other failure is an `Error` under 200."""
     if error.code not in _HTTP_ERRORS:
         return None
     return _refusal(call, _HTTP_ERRORS[error.code], public_message(error), status(error))
 
 
-def _refusal(call: Action, code: str, message: str, http_status: int) -> Response:
+def _refusal(call: ActionCall, code: str, message: str, http_status: int) -> Response:
     response = json_response(DataWorksError(code, message, call.request_id), http_status)
     if http_status == 401:
         response.headers["WWW-Authenticate"] = f"Bearer, {signatures.SCHEME.decode()}"
     return response
 
 
-def refuse_stream(call: Action, error: RelayError) -> ASGIApp:
+def refuse_stream(call: ActionCall, error: RelayError) -> ASGIApp:
     dialect = call.dialect()
     return _http_error(call, error) or Response(
         dialect.fill_in(dialect.failure(_error(error))),
@@ -248,26 +248,26 @@ def refuse_stream(call: Action, error: RelayError) -> ASGIApp:
     )
 
 
-async def unknown_action(call: Action) -> Response:
+async def unknown_action(call: ActionCall) -> Response:
     action = call.headers.get(b"x-acs-action", b"").decode("latin-1")[:80]
     message = f"the relay has no action {action!r} (x-acs-action)"
     return _refusal(call, "InvalidAction.NotFound", message, 404)
 
 
 ACTIONS = {
-    "LoadAgentSession": Operation("read", load, refuse_stream, Action),
-    "ListAgentSessions": Operation("read", index, refuse, Action),
-    "CreateAgentSession": Operation("prompt", create, refuse, Action),
-    "PromptAgentSession": Operation("prompt", prompt, refuse_stream, Action),
-    "CancelAgentSession": Operation("prompt", cancel, refuse_outright, Action),
-    "ReplyAgentSession": Operation("prompt", reply, refuse, Action),
-    "UpdateAgentSessionTitle": Operation("prompt", rename, refuse, Action),
-    "GetAgentSessionTokenUsage": Operation("read", usage, refuse_outright, Action),
+    "LoadAgentSession": Operation("read", load, refuse_stream, ActionCall),
+    "ListAgentSessions": Operation("read", index, refuse, ActionCall),
+    "CreateAgentSession": Operation("prompt", create, refuse, ActionCall),
+    "PromptAgentSession": Operation("prompt", prompt, refuse_stream, ActionCall),
+    "CancelAgentSession": Operation("prompt", cancel, refuse_outright, ActionCall),
+    "ReplyAgentSession": Operation("prompt", reply, refuse, ActionCall),
+    "UpdateAgentSessionTitle": Operation("prompt", rename, refuse, ActionCall),
+    "GetAgentSessionTokenUsage": Operation("read", usage, refuse_outright, ActionCall),
 }
-_UNKNOWN = Operation("public", unknown_action, refuse_stream, Action)
+_UNKNOWN = Operation("public", unknown_action, refuse_stream, ActionCall)
 
 
-def by_header(scope: Scope) -> Operation[Action]:
+def by_header(scope: Scope) -> Operation[ActionCall]:
     return ACTIONS.get(dict(scope["headers"]).get(b"x-acs-action", b"").decode("latin-1"), _UNKNOWN)
 
 

@@ -30,7 +30,7 @@ _LOG_EVERY_SECONDS = 60.0
 _REFUSALS_IN_A_ROW = 20  # So many are about the receiver, and no longer about single webhooks.
 
 
-class Sender:
+class WebhookSender:
     def __init__(self, queue: WebhookQueue, settings: Settings, metrics: Metrics) -> None:
         """Raises ValueError for a URL or a secret that cannot work."""
         self.is_draining = False

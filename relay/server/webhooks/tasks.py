@@ -20,7 +20,7 @@ from relay.store import WebhookQueue
 from relay.supervisor import Task
 
 if TYPE_CHECKING:
-    from relay.server.webhooks.sender import Sender
+    from relay.server.webhooks.sender import WebhookSender
 
 logger = logging.getLogger("relay")
 
@@ -36,11 +36,11 @@ class Webhooks:
         """Raises ValueError for a URL or a secret that cannot work."""
         self._queue, self._settings, self._metrics, self._health = queue, settings, metrics, health
         self._started_at, self._surveyed_at = time.monotonic(), -math.inf
-        self._sender: Sender | None = None
+        self._sender: WebhookSender | None = None
         if settings.webhook:
             from relay.server.webhooks import sender  # Its HTTP client is slow to import.
 
-            self._sender = sender.Sender(queue, settings, metrics)
+            self._sender = sender.WebhookSender(queue, settings, metrics)
 
     def background_tasks(self) -> dict[str, Task]:
         tasks: dict[str, Task] = {"webhook_survey": self._keep_surveying}

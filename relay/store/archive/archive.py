@@ -22,9 +22,9 @@ from relay.store.archive.tombstones import Tombstones
 from relay.store.archive.unrestored import Unrestored
 from relay.store.bucket.cache import SegmentCache
 from relay.store.bucket.contents import (
-    Progress,
+    ReportProgress,
 )
-from relay.store.install.record import Install
+from relay.store.install.install import Install
 from relay.store.jobs import JobTopic
 from relay.store.lifecycle.outbox import EventOutbox
 from relay.store.log.migration import Migration
@@ -121,7 +121,7 @@ class Archive:
         last = await self._tombstones.last_delete(session)
         return last.deleted_ms if last and last.agent == pool else None
 
-    def check(self, progress: Progress, *, deep: bool) -> AsyncIterator[Mismatch]:
+    def check(self, progress: ReportProgress, *, deep: bool) -> AsyncIterator[Mismatch]:
         """Compare Redis with the bucket. With `deep`, read every segment. Otherwise compare only sizes."""
         return self._checker.check(progress, deep=deep)
 
@@ -132,10 +132,10 @@ class Archive:
         """
         return await self._restorer.whole_until()
 
-    def restore(self, progress: Progress, *, force: bool = False) -> AsyncIterator[RestoreOutcome]:
+    def restore(self, progress: ReportProgress, *, force: bool = False) -> AsyncIterator[RestoreOutcome]:
         """Give Redis the bucket's sessions, and make it the bucket's owner."""
         return self._restorer.restore(progress, force=force)
 
-    async def adopt(self, progress: Progress, *, force: bool = False) -> None:
+    async def adopt(self, progress: ReportProgress, *, force: bool = False) -> None:
         """Make Redis the bucket's owner, without restoring any session."""
         await self._restorer.adopt(progress, force=force)

@@ -13,7 +13,7 @@ from relay.store.archive.mover import Mover, RedisBehind
 from relay.store.archive.owner_check import OwnerCheck
 from relay.store.archive.sweeper import Sweeper
 from relay.store.bucket.cache import ArchiveStats
-from relay.store.install.record import Install
+from relay.store.install.install import Install
 from relay.store.jobs import GRACE_SECONDS, Job, JobTopic
 from relay.store.log.migration import Migration
 from relay.store.redis.connections import Connections

@@ -14,7 +14,7 @@ from relay.store.archive.tombstones import Tombstones, covers
 from relay.store.bucket import layout, segments
 from relay.store.bucket.client import Bucket
 from relay.store.bucket.contents import (
-    Progress,
+    ReportProgress,
     each_at_once,
     folders_in,
     named_segments,
@@ -22,7 +22,7 @@ from relay.store.bucket.contents import (
 )
 from relay.store.bucket.layout import Manifest
 from relay.store.bucket.marker import Marker
-from relay.store.install.record import Install
+from relay.store.install.install import Install
 from relay.store.jobs import Job, JobTopic
 from relay.store.redis.connections import Connections
 from relay.store.redis.keys import Keys
@@ -65,7 +65,7 @@ class Checker:
         self._tombstones = tombstones
         self._install = install
 
-    async def check(self, progress: Progress, *, deep: bool) -> AsyncIterator[Mismatch]:
+    async def check(self, progress: ReportProgress, *, deep: bool) -> AsyncIterator[Mismatch]:
         """With `deep`, read every segment. Otherwise compare only sizes."""
         await self._marker.require()
         if (standing := await self._ownership.standing()) in (Standing.COPY, Standing.NOT_OWNER):

@@ -8,8 +8,8 @@ from relay.store.archive.catalog import Catalog
 from relay.store.archive.tombstones import Deletes
 from relay.store.bucket import file_layout
 from relay.store.bucket.client import Bucket
-from relay.store.bucket.contents import Progress, each_at_once
-from relay.store.install.record import Install
+from relay.store.bucket.contents import ReportProgress, each_at_once
+from relay.store.install.install import Install
 from relay.store.jobs import Job, JobTopic
 
 Finding = tuple[str, str, str | None, str]
@@ -21,7 +21,7 @@ class FileChecker:
         self._bucket, self._catalog, self._jobs, self._install = bucket, catalog, jobs, install
 
     async def check(
-        self, folders: list[str], deletes: Deletes, progress: Progress, *, deep: bool
+        self, folders: list[str], deletes: Deletes, progress: ReportProgress, *, deep: bool
     ) -> AsyncIterator[Finding]:
         async def examine(folder: str) -> list[Finding]:
             # Replicas keep working during the check, so a fault counts only if a second look finds it too.

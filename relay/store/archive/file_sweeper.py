@@ -17,7 +17,7 @@ from relay.store.bucket.cache import ArchiveStats
 from relay.store.bucket.client import Bucket
 from relay.store.bucket.contents import read_manifest
 from relay.store.bucket.file_layout import FileObject
-from relay.store.install.record import Install
+from relay.store.install.install import Install
 from relay.store.jobs import GRACE_SECONDS, Job, JobTopic
 
 _DELETES_AT_ONCE = 4

@@ -27,8 +27,8 @@ from relay.store.bucket.contents import (
     read_manifest,
 )
 from relay.store.bucket.layout import MANIFEST, Manifest, Segment
+from relay.store.install.install import Install
 from relay.store.install.policy import Policy
-from relay.store.install.record import Install
 from relay.store.jobs import GRACE_SECONDS, Job, JobTopic
 from relay.store.log.session_log import SessionLog
 

@@ -11,7 +11,7 @@ from relay.store.bucket import layout
 from relay.store.bucket.cache import ArchiveStats
 from relay.store.bucket.client import Bucket, BucketError
 from relay.store.bucket.marker import Marker
-from relay.store.install.record import Install
+from relay.store.install.install import Install
 from relay.store.redis.failures import RedisUnavailable
 
 logger = logging.getLogger("relay")

@@ -17,7 +17,7 @@ from relay.store.bucket.contents import (
     has_sessions,
 )
 from relay.store.bucket.layout import OWNER
-from relay.store.install.record import Install
+from relay.store.install.install import Install
 from relay.store.redis.connections import Connections
 from relay.store.redis.documents import Document
 from relay.store.redis.health import run_id

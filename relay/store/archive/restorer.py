@@ -20,15 +20,15 @@ from relay.store.archive.unrestored import Unrestored
 from relay.store.bucket import layout
 from relay.store.bucket.client import Bucket
 from relay.store.bucket.contents import (
-    Progress,
+    ReportProgress,
     each_at_once,
     folders_in,
     read_manifest,
 )
 from relay.store.bucket.layout import Manifest
 from relay.store.bucket.marker import Marker
+from relay.store.install.install import Install
 from relay.store.install.policy import Policy
-from relay.store.install.record import Install
 from relay.store.jobs import GRACE_SECONDS, Job, JobTopic
 from relay.store.lifecycle.outbox import EventOutbox
 from relay.store.log.session_log import SessionLog
@@ -84,7 +84,7 @@ class Restorer:
         return max(owner.whole_until if owner else 0, claim.renewed_at) or None
 
     @contextlib.asynccontextmanager
-    async def _taking_over(self, progress: Progress, *, force: bool) -> AsyncIterator[Deletes]:
+    async def _taking_over(self, progress: ReportProgress, *, force: bool) -> AsyncIterator[Deletes]:
         """Make this Redis the bucket's owner, with its policy and without the sessions deleted there.
 
         Its replicas move and erase nothing until the block has ended well.
@@ -115,12 +115,14 @@ class Restorer:
             await ownership.take(is_whole_until or 0)
         await marker.confirm(install)
 
-    async def adopt(self, progress: Progress, *, force: bool = False) -> None:
+    async def adopt(self, progress: ReportProgress, *, force: bool = False) -> None:
         async with self._taking_over(progress, force=force) as deletes:
             await self._tombstones.apply(deletes)
             await self._unrestored.note(progress)
 
-    async def restore(self, progress: Progress, *, force: bool = False) -> AsyncIterator[RestoreOutcome]:
+    async def restore(
+        self, progress: ReportProgress, *, force: bool = False
+    ) -> AsyncIterator[RestoreOutcome]:
         async with self._taking_over(progress, force=force) as deletes:
             reused: dict[str, str] = {}
             for session in await self._tombstones.apply(deletes, reused):

@@ -13,7 +13,7 @@ from relay.store.bucket import layout
 from relay.store.bucket.client import Bucket
 from relay.store.bucket.contents import read_manifest
 from relay.store.bucket.marker import Marker
-from relay.store.install.record import Install
+from relay.store.install.install import Install
 from relay.store.log.session_log import SessionLog
 from relay.store.redis.connections import Connections
 from relay.store.redis.keys import Keys, slot_of

@@ -10,7 +10,7 @@ from relay.store.archive.file_sweeper import objects_among, session_of
 from relay.store.archive.ownership import ADVICE, Ownership
 from relay.store.bucket import layout
 from relay.store.bucket.client import Bucket
-from relay.store.bucket.contents import Progress, each_at_once, folders_in, read_manifest
+from relay.store.bucket.contents import ReportProgress, each_at_once, folders_in, read_manifest
 from relay.store.redis.connections import Connections
 from relay.store.redis.keys import Keys, slot_of
 from relay.store.redis.scanning import scan_sessions
@@ -23,7 +23,7 @@ class Unrestored:
         self._connections, self._keys, self._bucket, self._ownership = connections, keys, bucket, ownership
         self._key = keys.shared("unrestored")
 
-    async def note(self, progress: Progress) -> None:
+    async def note(self, progress: ReportProgress) -> None:
         """Compare the bucket with Redis, and note the ids that Redis lacks."""
         folders, of_files, _ = await folders_in(self._bucket, progress)
         lacking = {folder.split("/")[1] for folder in (*folders, *of_files)}

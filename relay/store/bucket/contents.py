@@ -10,7 +10,7 @@ from relay.store.bucket.client import Bucket
 _AT_ONCE = 32
 
 T = TypeVar("T")
-Progress = Callable[[str, int, int | None], None]
+ReportProgress = Callable[[str, int, int | None], None]
 """Called with the current activity, the amount that is done, and the total."""
 
 
@@ -27,7 +27,7 @@ async def named_segments(bucket: Bucket, folder: str, paths: list[str]) -> set[s
     return layout.with_folded(each.name for manifest in manifests if manifest for each in manifest.segments)
 
 
-async def folders_in(bucket: Bucket, progress: Progress) -> tuple[list[str], list[str], list[str]]:
+async def folders_in(bucket: Bucket, progress: ReportProgress) -> tuple[list[str], list[str], list[str]]:
     """The sessions' folders, their folders of files, and the objects that have no place in the layout."""
     folders, of_files, others = dict[str, None](), set[str](), list[str]()
     async for path, _ in bucket.walk():
@@ -46,7 +46,7 @@ async def has_sessions(bucket: Bucket) -> bool:
 
 
 async def each_at_once(
-    work: Callable[[str], Awaitable[T]], folders: list[str], progress: Progress, doing: str
+    work: Callable[[str], Awaitable[T]], folders: list[str], progress: ReportProgress, doing: str
 ) -> AsyncIterator[T]:
     for start in range(0, len(folders), _AT_ONCE):
         progress(doing, start, len(folders))

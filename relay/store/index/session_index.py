@@ -16,7 +16,7 @@ from relay.protocol.errors import RelayError
 from relay.protocol.names import can_match
 from relay.protocol.reads.entries import Session
 from relay.store.events import SessionExpired
-from relay.store.install.record import Install
+from relay.store.install.install import Install
 from relay.store.jobs import GRACE_SECONDS, Job
 from relay.store.lifecycle.outbox import EventOutbox
 from relay.store.lifecycle.stream import LifecycleStream, Publication

@@ -17,7 +17,7 @@ DEFAULT_VERSION = 1
 """The version of a policy that nobody has set. Any other version is the time of the change, in ms."""
 
 
-class Revision(msgspec.Struct, frozen=True, rename="camel"):
+class PolicyRevision(msgspec.Struct, frozen=True, rename="camel"):
     version: int
     retention_ms: int | None = None
     """None keeps sessions forever."""
@@ -31,12 +31,12 @@ class Expiry(msgspec.Struct, frozen=True):
 
 
 class Policy(msgspec.Struct, frozen=True):
-    revisions: tuple[Revision, ...] = ()
+    revisions: tuple[PolicyRevision, ...] = ()
     """Oldest first. There are none before a replica has run, and a session then keeps what it has."""
 
     @property
-    def current(self) -> Revision:
-        return self.revisions[-1] if self.revisions else Revision(0)
+    def current(self) -> PolicyRevision:
+        return self.revisions[-1] if self.revisions else PolicyRevision(0)
 
     def with_settings(self, settings: Settings, now_ms: int) -> "Policy":
         """The policy with a replica's settings applied. A value that the replica was not given stays."""
@@ -47,10 +47,10 @@ class Policy(msgspec.Struct, frozen=True):
         if settings.max_frames is not None:
             most = None if math.isinf(settings.max_frames) else int(settings.max_frames)
         if not self.revisions and settings.retention is None and settings.max_frames is None:
-            return Policy((Revision(DEFAULT_VERSION),))
+            return Policy((PolicyRevision(DEFAULT_VERSION),))
         if self.revisions and (retention, most) == (current.retention_ms, current.max_frames):
             return self
-        return self._then(Revision(now_ms, retention, most))
+        return self._then(PolicyRevision(now_ms, retention, most))
 
     def applied_to_idle(self, now_ms: int) -> "Policy":
         return self._then(msgspec.structs.replace(self.current, version=now_ms, reaches_idle=True))
@@ -58,7 +58,7 @@ class Policy(msgspec.Struct, frozen=True):
     def after(self, earlier: "Policy") -> "Policy":
         """The bucket's `earlier` history, followed by the revisions set in a restored Redis since."""
         newer = [revision for revision in self.revisions if revision.version > earlier.current.version]
-        return Policy((*earlier.revisions, *newer) or (Revision(DEFAULT_VERSION),))
+        return Policy((*earlier.revisions, *newer) or (PolicyRevision(DEFAULT_VERSION),))
 
     def expiry(self, seen: int, updated_ms: int, noted: Expiry) -> Expiry:
         """A session's expiry now, given the expiry that it `noted` at the policy's version `seen`."""
@@ -71,6 +71,6 @@ class Policy(msgspec.Struct, frozen=True):
                 noted = Expiry(revision.retention_ms, at_ms)
         return noted
 
-    def _then(self, revision: Revision) -> "Policy":
+    def _then(self, revision: PolicyRevision) -> "Policy":
         version = max(revision.version, self.current.version + 1)  # A new primary's clock may be slower.
         return Policy((*self.revisions, msgspec.structs.replace(revision, version=version)))

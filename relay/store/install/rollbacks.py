@@ -28,7 +28,7 @@ import msgspec
 from relay.protocol.errors import RelayError
 from relay.protocol.offsets import LAST_MS
 from relay.settings import Settings, milliseconds
-from relay.store.install.record import Install
+from relay.store.install.install import Install
 from relay.store.redis import scripts
 from relay.store.redis.address import Node
 from relay.store.redis.connections import Connections

@@ -11,7 +11,7 @@ from relay.protocol import turns
 from relay.protocol.errors import RelayError
 from relay.protocol.turns import MarkedFrame
 from relay.settings import Settings, milliseconds
-from relay.store.install.record import Install
+from relay.store.install.install import Install
 from relay.store.lifecycle.outbox import EventOutbox, Guard
 from relay.store.log.operations import Append, Result, encode
 from relay.store.redis import scripts

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import msgspec
 
 from relay.protocol import frames, turns
+from relay.store.install.install import Install
 from relay.store.install.policy import Policy
-from relay.store.install.record import Install
 from relay.store.jobs import GRACE_SECONDS, Job
 from relay.store.lifecycle.stream import LifecycleStream, Publication
 from relay.store.log.backwards import is_scripted

@@ -18,7 +18,7 @@ from relay.protocol.writes.appends import Ack, Writer
 from relay.settings import Settings, milliseconds
 from relay.store.bucket.cache import SegmentCache
 from relay.store.events import Action
-from relay.store.install.record import Install
+from relay.store.install.install import Install
 from relay.store.jobs import JobTopic
 from relay.store.log import operations
 from relay.store.log.conversations import Conversations

@@ -13,7 +13,7 @@ from relay.protocol.reads.entries import Batch, Details, Entry, Extent, Session
 from relay.protocol.turns import Phase
 from relay.settings import Settings
 from relay.store.bucket.cache import SegmentCache
-from relay.store.install.record import Install
+from relay.store.install.install import Install
 from relay.store.log.archived import ArchivedPages
 from relay.store.log.backwards import BackwardReader, RawEntry
 from relay.store.log.bare import BareReader

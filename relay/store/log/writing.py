@@ -15,7 +15,7 @@ from relay.protocol.turns import MarkedFrame
 from relay.protocol.writes.appends import WIND_DOWN_BYTES
 from relay.settings import Settings, milliseconds
 from relay.store.events import Action
-from relay.store.install.record import Install
+from relay.store.install.install import Install
 from relay.store.lifecycle.outbox import EventOutbox, Guard
 from relay.store.log.fast_append import FastAppender
 from relay.store.log.migration import Migration

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from relay.protocol.errors import RelayError
 from relay.store.bucket.layout import Segment, parse_segments
-from relay.store.install.policy import Policy, Revision
-from relay.store.install.record import Install
+from relay.store.install.install import Install
+from relay.store.install.policy import Policy, PolicyRevision
 from relay.store.log.migration import Migration
 from relay.store.redis.connections import Connections
 from relay.store.redis.health import Health, health
@@ -33,7 +33,7 @@ class Footprint(NamedTuple):
 class RetentionPreview(NamedTuple):
     """What giving idle sessions the present retention would do."""
 
-    policy: Revision
+    policy: PolicyRevision
     shortened: int
     expired: int
     newest_expired: list[tuple[int, str]]
@@ -87,7 +87,7 @@ class Admin:
         """Record a restore, so that work that is waiting now will not run."""
         await self._install.note_restore((await self._install.stored_policy.read())[1])
 
-    async def policy(self) -> Revision:
+    async def policy(self) -> PolicyRevision:
         """The stored policy. Its version is 0 if no replica has stored one."""
         return (await self._install.stored_policy.read())[0].current
 
@@ -107,7 +107,7 @@ class Admin:
             newest = heapq.nlargest(most_named, newest + gone)
         return RetentionPreview(policy.current, shortened, expired, newest)
 
-    async def apply_retention(self, previewed: Revision) -> None:
+    async def apply_retention(self, previewed: PolicyRevision) -> None:
         """Raises ValueError if the policy has changed since its preview.
 
         If this is interrupted, a replica finishes the work.

@@ -11,7 +11,7 @@ from relay.store.archive.archive import Archive
 from relay.store.archive.claims import Standing
 from relay.store.archive.ownership import ADVICE
 from relay.store.index.session_index import SessionIndex
-from relay.store.install.record import Install
+from relay.store.install.install import Install
 from relay.store.maintenance.rollout import Rollout
 from relay.store.redis import health
 from relay.store.redis.connections import Connections

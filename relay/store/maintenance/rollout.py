@@ -16,8 +16,8 @@ import msgspec
 from relay.protocol.errors import RelayError
 from relay.settings import Settings, milliseconds
 from relay.store.bucket.marker import Marker
+from relay.store.install.install import Install
 from relay.store.install.policy import Policy
-from relay.store.install.record import Install
 from relay.store.log.migration import Migration
 from relay.store.redis.connections import Connections
 from relay.store.redis.documents import Document

@@ -22,7 +22,7 @@ import msgspec
 from relay.protocol import names
 from relay.protocol.errors import RelayError
 from relay.store.archive.unrestored import Unrestored
-from relay.store.install.record import Install
+from relay.store.install.install import Install
 from relay.store.portability.prefixes import FoundKey, Prefixes
 from relay.store.redis.connections import Connections
 from relay.store.redis.keys import Keys, slot_of

@@ -18,7 +18,7 @@ from relay.store.archive.files import FileStore
 from relay.store.bucket import layout
 from relay.store.bucket.client import Bucket
 from relay.store.events import Action
-from relay.store.install.record import Install
+from relay.store.install.install import Install
 from relay.store.jobs import Job, JobTopic
 from relay.store.log.operations import Load
 from relay.store.log.refusals import refusal

@@ -24,7 +24,7 @@ _ACK_SECONDS = 1.5  # A replica that nobody asks reports its offset once a secon
 _REMEMBERED_SECONDS = 3600.0
 
 
-class Link(NamedTuple):
+class ReplicaStatus(NamedTuple):
     """A replica, as its primary sees it."""
 
     is_online: bool
@@ -36,7 +36,7 @@ class Primary(NamedTuple):
     """What INFO says of a primary's replication."""
 
     offset: int
-    replicas: dict[str, Link]
+    replicas: dict[str, ReplicaStatus]
     history: str = ""
     """Its replication id, which is new after a restart or a promotion."""
     previous_history: str = ""
@@ -47,7 +47,7 @@ class Primary(NamedTuple):
         for name, line in info.items():
             if name.removeprefix("slave").isdigit():
                 facts = dict(pair.partition("=")[::2] for pair in line.split(","))
-                link = Link(
+                link = ReplicaStatus(
                     facts.get("state") == "online", int(facts.get("offset", 0)), int(facts.get("lag", 0))
                 )
                 address = f"{facts.get('ip')}:{facts.get('port')}"

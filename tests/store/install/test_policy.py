@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from relay.settings import Settings
 from relay.store import Store
-from relay.store.install.policy import Expiry, Policy, Revision
+from relay.store.install.policy import Expiry, Policy, PolicyRevision
 
 DAY = 86_400_000
 retentions = st.sampled_from([None, 10 * DAY, 30 * DAY, 365 * DAY])
@@ -16,7 +16,7 @@ histories = st.lists(st.tuples(retentions, st.booleans()), min_size=1, max_size=
 
 
 def policy_of(history, since):
-    return Policy(tuple(Revision(since + n, ms, None, idle) for n, (ms, idle) in enumerate(history, 1)))
+    return Policy(tuple(PolicyRevision(since + n, ms, None, idle) for n, (ms, idle) in enumerate(history, 1)))
 
 
 def expiry_of(retention_ms, updated):

@@ -13,7 +13,7 @@ from relay.protocol.errors import RelayError
 from relay.protocol.writes.appends import Writer
 from relay.settings import Settings
 from relay.store import Store
-from relay.store.install.policy import Policy, Revision
+from relay.store.install.policy import Policy, PolicyRevision
 from relay.store.log.fast_append import FastAppender
 from tests.harness.streams import ask, chunk, ending, prompt
 
@@ -25,7 +25,7 @@ _RARE = [prompt("hi"), prompt("hi"), ending(), ending(), ask(), _ANSWER, _CANCEL
 async def play(redis, session, seed):
     """Random appends, and all that can be seen of them, with offsets numbered in order."""
     rng, store, seen = random.Random(seed), Store(Settings(redis=redis.url, prefix=f"fast{seed}")), []
-    policy = Policy((Revision(5, 86_400_000 if seed % 4 < 2 else None, 150),))
+    policy = Policy((PolicyRevision(5, 86_400_000 if seed % 4 < 2 else None, 150),))
     if seed % 8 < 7:  # An install has no policy until a replica has run.
         await store._install.stored_policy.update(lambda *_: policy)
     keys, leased, number, turn = store._keys.session(session), seed % 2, 1, None

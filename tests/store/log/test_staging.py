@@ -15,7 +15,7 @@ from relay.protocol.errors import RelayError
 from relay.protocol.writes.appends import Writer
 from relay.settings import Settings
 from relay.store import Store
-from relay.store.install.policy import Policy, Revision
+from relay.store.install.policy import Policy, PolicyRevision
 from relay.store.log import writing
 from relay.store.log.writing import IdempotencyKey
 from relay.store.redis import scripts
@@ -80,7 +80,7 @@ async def play(redis, session, seed):
     """Random writes, and all that can be seen of them, with offsets numbered in order."""
     rng, seen, number = random.Random(seed), [], 1
     async with opened(redis.url, prefix="staged") as store:
-        await store._install.stored_policy.update(lambda *_: Policy((Revision(5, 86_400_000, 150),)))
+        await store._install.stored_policy.update(lambda *_: Policy((PolicyRevision(5, 86_400_000, 150),)))
         store._outbox.add_change = lambda _, __, data: seen.append(
             [sorted(each.items()) for each in msgspec.msgpack.decode(data)["events"]]
         )

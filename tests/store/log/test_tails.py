@@ -8,7 +8,7 @@ import pytest
 from relay.protocol import frames
 from relay.settings import Settings
 from relay.store import Store
-from relay.store.install.policy import Policy, Revision
+from relay.store.install.policy import Policy, PolicyRevision
 from tests.harness.streams import chunk, ending, prompt
 
 CANCEL = {"jsonrpc": "2.0", "method": "session/cancel", "params": {"sessionId": "s"}}
@@ -28,7 +28,7 @@ def parsed(batch):
 async def test_tails_are_the_snapshots_or_are_left_to_them(redis, session, retention_ms):
     store = Store(Settings(redis=redis.url, prefix=f"tails{retention_ms}"))
     log, keys = store.log, store._keys.session
-    await store._install.stored_policy.update(lambda *_: Policy((Revision(5, retention_ms),)))
+    await store._install.stored_policy.update(lambda *_: Policy((PolicyRevision(5, retention_ms),)))
     others = [session + each for each in ("closed", "deleted", "newer", "loading", "bare", "missing")]
     for name in [*(session + each for each in OPEN), *others[:4]]:
         await log.create(name, None)

@@ -36,7 +36,7 @@ class RunningPrompt(msgspec.Struct):
         return task
 
 
-class LogWriter:
+class AgentLog:
     def __init__(self, sender: Sender, session: str) -> None:
         """If `session` is empty, as it is for the probe, nothing is written."""
         self.sender, self.session = sender, session
