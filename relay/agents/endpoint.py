@@ -69,7 +69,7 @@ class Endpoint(ABC):
             http_url(getattr(settings, self.setting), advice),
             self._own_headers(settings),
         )
-        self._tells_identity = True
+        self._sends_identity = True
         self.max_frame_bytes = settings.max_frame_bytes
         self.max_turns = MAX_HISTORY_TURNS if settings.history_turns is None else settings.history_turns + 1
         """How many turns the endpoint is given, with the running one."""
@@ -143,7 +143,7 @@ class Endpoint(ABC):
     async def _stream(self, runner: TurnRunner, body: bytes, translator: Translator) -> None:
         has_answered, pacer = False, Pacer()
         trace = tracing.valid(object_or_empty(runner.params.get("_meta")))
-        identity = identity_headers(runner) if self._tells_identity else {}
+        identity = identity_headers(runner) if self._sends_identity else {}
         headers = {"Content-Type": "application/json", **trace, **identity}
         # A snapshot gives back all that was posted, perhaps with more escapes.
         event_bytes = self.max_frame_bytes + 3 * len(body)

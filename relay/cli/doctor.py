@@ -55,11 +55,11 @@ async def _run_checks(settings: Settings, role: Role, session: str, idle: float)
     if settings.redis or not settings.url:
         parts["Redis"] = store.doctor.check_redis(role)
         if role == "relay":
-            parts["Open files"] = checkup.of_open_files(settings)
+            parts["Open files"] = checkup.check_open_files(settings)
     if store.archive.url and (settings.archive or "Redis" in parts):
         parts["The archive"] = store.doctor.check_bucket(role)
     if settings.jwks_url:
-        parts["The identity provider"] = checkup.of_keys(settings)
+        parts["The identity provider"] = checkup.check_keys(settings)
     if settings.url:
         parts["Streams"] = _check_streams(settings, session, idle)
     has_passed = True

@@ -34,12 +34,12 @@ def publish(settings: Settings, session: str, file: BinaryIO) -> None:
     try:
         asyncio.run(_publish(settings, session, pipe, os.fstat(file.fileno()).st_size))
     except (RelayError, OSError, KeyboardInterrupt) as error:
-        unsure = f", and the next {pipe.unsure} may be" if pipe.unsure else ""
-        raise ValueError(f"{str(error) or 'interrupted'}\n{_stored(pipe.stored)}{unsure}.") from None
+        in_doubt = f", and the next {pipe.in_doubt} may be" if pipe.in_doubt else ""
+        raise ValueError(f"{str(error) or 'interrupted'}\n{_stored(pipe.stored)}{in_doubt}.") from None
     finally:
-        if pipe.unnamed:
+        if count := pipe.without_subject:
             click.echo(
-                f"_meta.relay.sub was left out of {pipe.unnamed} frame{'s' * (pipe.unnamed > 1)}: "
+                f"_meta.relay.sub was left out of {count} frame{'s' * (count > 1)}: "
                 "only a token with the admin scope may name another subject.",
                 err=True,
             )

@@ -48,7 +48,7 @@ STATUS = {
 }
 
 
-REDIS_AWAY = "Redis is unavailable; the relay's log has the cause"
+REDIS_UNAVAILABLE = "Redis is unavailable; the relay's log has the cause"
 
 # The details of these quote the bucket, its client or Redis, so none is shown unless it gives a `public`.
 _PUBLIC = {

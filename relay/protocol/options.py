@@ -102,7 +102,7 @@ def listed(given: object) -> list[Object]:
     return found
 
 
-def of_older(kind: str, state: object) -> list[Object]:
+def from_legacy(kind: str, state: object) -> list[Object]:
     """An older agent's `modes` or `models`, as the option `mode` or `model`."""
     title = kind.capitalize()
     entries = [
@@ -114,8 +114,8 @@ def of_older(kind: str, state: object) -> list[Object]:
     return listed([{"id": kind, "name": title, "category": kind, "currentValue": value, "options": entries}])
 
 
-def as_older(kind: str, option: Object) -> Object:
-    """The other way round, for older clients."""
+def to_legacy(kind: str, option: Object) -> Object:
+    """The option `mode` or `model` as the `modes` or `models` that older clients read."""
     title, key = kind.capitalize(), "id" if kind == "mode" else "modelId"
     entries = [
         {key: each["value"]} | {n: each[n] for n in ("name", "description") if n in each}

@@ -72,7 +72,7 @@ class Note(msgspec.Struct, gc=False, omit_defaults=True):
     """What a frame means for its session besides its mark. Few frames have one."""
 
     is_info: bool = False
-    """Whether it tells of the session and not of a turn, so that anyone may append it at any time."""
+    """Whether it is about the session and not a turn, so that anyone may append it at any time."""
     title: str | None = None
     """The agent's title; empty to take it back. Of a prompt, its first words."""
     parent: int | None = None

@@ -9,7 +9,7 @@ from relay.server.serve import files_for
 from relay.settings import Settings
 
 
-async def of_keys(settings: Settings) -> AsyncIterator[Finding]:
+async def check_keys(settings: Settings) -> AsyncIterator[Finding]:
     """What `relay doctor` finds out about the issuer's keys at --jwks-url."""
     if missing := tokens.missing_for_jwks(settings):
         yield missing
@@ -33,7 +33,7 @@ async def of_keys(settings: Settings) -> AsyncIterator[Finding]:
         yield Finding("warn", "Whoever is on the way to it can make any token", "Use an https:// address")
 
 
-async def of_open_files(settings: Settings) -> AsyncIterator[Finding]:
+async def check_open_files(settings: Settings) -> AsyncIterator[Finding]:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     if most == resource.RLIM_INFINITY or (streams := files_for(most)[1]) >= settings.max_streams:
         yield Finding("ok", f"The limit allows the {settings.max_streams} streams of --max-streams")

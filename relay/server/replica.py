@@ -1,4 +1,4 @@
-"""What one running relay holds: its store, its streams, and the tasks that tend them."""
+"""What one running relay holds: its store, its streams, and its background tasks."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ from relay.supervisor import Supervisor
 _POLL_SECONDS, _DECLARE_SECONDS = 2.0, 60.0
 
 
-class Allowance:
+class PerSecondLimit:
     """A limit on the number of uses in each second."""
 
     def __init__(self, uses: int) -> None:
@@ -46,7 +46,7 @@ class Replica:
         tracing.tracer()
         self.body_bytes = 0
         """The total size of the bodies of the requests being served."""
-        self.anonymous_audit_lines = Allowance(10)
+        self.anonymous_audit_lines = PerSecondLimit(10)
         """Anyone can be refused, and must not be able to crowd the audit record that way."""
         self._counted_up_to = 0
         """The offset of the last lifecycle entry that the metrics have."""

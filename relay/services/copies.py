@@ -28,7 +28,7 @@ from relay.protocol.offsets import Position
 from relay.protocol.pausable import Pausable
 from relay.protocol.reads.entries import Entry, Session
 from relay.protocol.turns import MarkedFrame
-from relay.protocol.writes.given_entries import WholeOffsets, cut_short, marked_as
+from relay.protocol.writes.copied_entries import WholeOffsets, cancelled_ending, marked_as
 from relay.store import SessionLoad, Store, refusal
 from relay.store.events import Action
 
@@ -130,7 +130,9 @@ class Copy:
                         await pacer.pause()
                 if self._turn > 0:
                     self._offsets.last, self._turn = self._offsets.last + 1, -self._turn
-                    await load.add(self._offsets.last, self._turn, cut_short(-self._turn, self._prompt_id))
+                    await load.add(
+                        self._offsets.last, self._turn, cancelled_ending(-self._turn, self._prompt_id)
+                    )
         if self._turn:
             closing = frames.from_dict(frames.notification(COPY_METHOD, {"sessionId": self._target}))
             await load.add(max(time.time_ns() // 1000, self._offsets.last + 1), self._turn, closing)

@@ -23,7 +23,7 @@ from relay.protocol.offsets import Position, moment_of, timestamp
 from relay.protocol.pausable import Pausable
 from relay.protocol.reads import cursors
 from relay.protocol.reads.entries import Entry, Session
-from relay.protocol.writes.given_entries import WholeOffsets
+from relay.protocol.writes.copied_entries import WholeOffsets
 from relay.store import Store
 
 _SESSIONS_AT_ONCE = 8

@@ -41,7 +41,7 @@ EVERYTHING = Grant(scopes=SCOPES, sessions=("*",))
 
 
 def check_pattern(pattern: str) -> None:
-    """One that could match nothing is a mistake."""
+    """Refuse a pattern that could match no session, since that is a mistake."""
     if pattern != "*":
         names.check_name(pattern.removesuffix("*"), "a session id, or the prefix before a last *,")
 
@@ -97,7 +97,7 @@ def passed_claims(grant: Grant) -> str | None:
 
 
 def prefix_beside(grant: Grant, session: str) -> str:
-    """The prefix for a copy. Under another than the session's, it has other readers, and escapes erasure."""
+    """A copy keeps its original's prefix. Under another, it would have other readers, and escape erasure."""
     own = [each[:-1] for each in grant.sessions if each.endswith("*") and session.startswith(each[:-1])]
     return max(*own, session[: session.rfind(":") + 1], key=len) if own else first_prefix(grant)
 

@@ -45,7 +45,7 @@ def left_out(paths: Paths, path: Sequence[FoldedTurn]) -> tuple[bool, bool]:
     return bool(paths.tree.parent(path[0].id, path[0].previous)), has_gap or is_trimmed
 
 
-async def parsed(slices: AsyncGenerator[bytes]) -> Any:
+async def load_json(slices: AsyncGenerator[bytes]) -> Any:
     async with contextlib.aclosing(slices):
         text = b"".join([each async for each in slices])
     await asyncio.sleep(0)  # Making a long document and parsing it are two steps.
@@ -53,7 +53,7 @@ async def parsed(slices: AsyncGenerator[bytes]) -> Any:
 
 
 async def _filled(store: Store, session: str, exchange: Exchange, max_chars: int) -> Exchange:
-    texts = await parsed(
+    texts = await load_json(
         store.log.conversations.fill(session, jsontext.dumps([exchange.prompt, exchange.answer]))
     )
     prompt, *rest = history.UPLOAD.split(texts[0])

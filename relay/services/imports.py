@@ -23,7 +23,7 @@ from relay.protocol.offsets import epoch_ms
 from relay.protocol.reads.entries import Details
 from relay.protocol.turns import MarkedFrame
 from relay.protocol.writes import patches
-from relay.protocol.writes.given_entries import cut_short, marked_as
+from relay.protocol.writes.copied_entries import cancelled_ending, marked_as
 from relay.store import Store
 from relay.store.events import Action
 
@@ -232,7 +232,7 @@ class _SessionImport:
 
     async def finish(self, actions: Sequence[Action]) -> None:
         if self._turn > 0:
-            await self.load.add(self._offset + 1, -self._turn, cut_short(self._turn, self._prompt_id))
+            await self.load.add(self._offset + 1, -self._turn, cancelled_ending(self._turn, self._prompt_id))
             self.remarks.append("its last turn was still open, and is now cancelled")
         if self._start.forks and self._start.forks[-1].turn > abs(self._turn):
             raise RelayError("bad_request", '"forks" has a turn that the session lacks')

@@ -40,7 +40,7 @@ class _Pool:
         self.polls: dict[str, _OpenPoll] = {}
         self.watching: set[_OpenPoll] = set()
         """These may hold the ticket of a prompt that is about to be stored, so every prompt wakes them."""
-        self.tending: asyncio.Task[None]
+        self.upkeep: asyncio.Task[None]
         self.polled_at, self.noted_at = time.monotonic(), -math.inf
 
     def on_message(self, worker: str) -> None:
@@ -65,7 +65,7 @@ class _Pool:
 class Polls:
     def __init__(self, store: Store, settings: Settings) -> None:
         self._queue, self._most = store.queue, settings.max_streams
-        self._tend_seconds = min(settings.lease / 12, 1)
+        self._upkeep_seconds = min(settings.lease / 12, 1)
         self._pools: dict[str, _Pool] = {}
         self._is_closed = False
 
@@ -76,7 +76,7 @@ class Polls:
         if self._is_closed:
             raise RelayError("unavailable", "this replica is stopping")
         deadline = asyncio.get_running_loop().time() + request.wait
-        pool = self._pools.get(worker.pool) or self._start_tending(worker.pool)
+        pool = self._pools.get(worker.pool) or self._open_pool(worker.pool)
         with self._opened(pool, worker, _OpenPoll(request)) as poll:
             if time.monotonic() > pool.noted_at + _NOTE_POOL_SECONDS:
                 with contextlib.suppress(RelayError):  # A full Redis refuses this, but the queue still works.
@@ -99,11 +99,11 @@ class Polls:
         self._is_closed = True
         pools = list(self._pools.values())
         for pool in pools:
-            pool.tending.cancel()
+            pool.upkeep.cancel()
             for poll in pool.polls.values():
                 poll.is_over = True
                 poll.woken.set()
-        await asyncio.gather(*(pool.tending for pool in pools), return_exceptions=True)
+        await asyncio.gather(*(pool.upkeep for pool in pools), return_exceptions=True)
 
     @contextlib.contextmanager
     def _opened(self, pool: _Pool, worker: WorkerIdentity, poll: _OpenPoll) -> Iterator[_OpenPoll]:
@@ -155,23 +155,23 @@ class Polls:
                 break
         return PollResult(turns, notices, cursor)
 
-    def _start_tending(self, name: str) -> _Pool:
+    def _open_pool(self, name: str) -> _Pool:
         pool = self._pools[name] = _Pool()
         self._queue.subscribe(name, pool.on_message)
-        pool.tending = asyncio.create_task(self._tend(name, pool))
+        pool.upkeep = asyncio.create_task(self._keep_up(name, pool))
         return pool
 
-    async def _tend(self, name: str, pool: _Pool) -> None:
+    async def _keep_up(self, name: str, pool: _Pool) -> None:
         """Keep the waiting workers alive, and have one look for tickets that no message has announced."""
         try:
             while pool.polls or pool.watching or time.monotonic() < pool.polled_at + _LINGER_SECONDS:
-                await asyncio.sleep(self._tend_seconds)
-                await self._tend_polls(name, pool)
+                await asyncio.sleep(self._upkeep_seconds)
+                await self._refresh_polls(name, pool)
         finally:
             del self._pools[name]
             self._queue.unsubscribe(name)
 
-    async def _tend_polls(self, name: str, pool: _Pool) -> None:
+    async def _refresh_polls(self, name: str, pool: _Pool) -> None:
         if not pool.wake_one_with_room() and pool.polls:
             next(iter(pool.polls.values())).woken.set()
         for poll in pool.watching:

@@ -38,7 +38,7 @@ from relay.protocol.writes import patches
 from relay.protocol.writes.appends import Ack, Writer
 from relay.services.ai_sdk_answers import from_message_start
 from relay.services.documents import session_document, turns_document
-from relay.services.history import left_out, parsed, read_history
+from relay.services.history import left_out, load_json, read_history
 from relay.services.polls import Polls
 from relay.store import Pager, Paths, Store, StoredFile, no_such_file, refusal
 
@@ -150,7 +150,7 @@ class WorkService:
 
     async def conversation(self, session: str, turn: int, max_turns: int) -> ConversationTurns:
         return msgspec.convert(
-            await parsed(await self.conversation_json(session, turn, max_turns)), ConversationTurns
+            await load_json(await self.conversation_json(session, turn, max_turns)), ConversationTurns
         )
 
     async def conversation_json(self, session: str, turn: int, max_turns: int) -> AsyncGenerator[bytes]:
@@ -165,7 +165,7 @@ class WorkService:
 
     async def ag_ui_thread(self, session: str, turn: int, max_turns: int) -> AgUiThread:
         return msgspec.convert(
-            await parsed(await self.ag_ui_thread_json(session, turn, max_turns)), AgUiThread
+            await load_json(await self.ag_ui_thread_json(session, turn, max_turns)), AgUiThread
         )
 
     async def ag_ui_thread_json(self, session: str, turn: int, max_turns: int) -> AsyncGenerator[bytes]:
@@ -176,7 +176,9 @@ class WorkService:
         return self._log.conversations.encode(session, path, lambda: paced(thread))
 
     async def ai_sdk_chat(self, session: str, turn: int, max_turns: int) -> AiSdkChat:
-        return msgspec.convert(await parsed(await self.ai_sdk_chat_json(session, turn, max_turns)), AiSdkChat)
+        return msgspec.convert(
+            await load_json(await self.ai_sdk_chat_json(session, turn, max_turns)), AiSdkChat
+        )
 
     async def ai_sdk_chat_json(self, session: str, turn: int, max_turns: int) -> AsyncGenerator[bytes]:
         paths = await self._paths(session, turn)

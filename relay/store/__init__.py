@@ -32,7 +32,7 @@ from relay.store.notices import Notices
 from relay.store.portability.eraser import Eraser, ErasureStep
 from relay.store.portability.loader import Loader, SessionLoad
 from relay.store.portability.prefixes import Prefixes
-from relay.store.queue.pools import for_each
+from relay.store.queue.pools import for_each_pool
 from relay.store.queue.scheduler import Scheduler
 from relay.store.queue.work_queue import ANY_WORKER, PoolLoad, WorkQueue
 from relay.store.quotas import Quotas
@@ -80,7 +80,7 @@ __all__ = [
     "embedded_redis",
     "embedded_socket",
     "embedded_url",
-    "for_each",
+    "for_each_pool",
     "has_anonymous_relay",
     "no_such_file",
     "refusal",

@@ -11,7 +11,7 @@ import pytest
 from relay.dialects.ai_sdk.recording import ChunkRecorder
 from relay.pacing import paced
 from relay.protocol.conversation.revisions import as_if_revised
-from relay.protocol.writes.given_entries import marked_as
+from relay.protocol.writes.copied_entries import marked_as
 from relay.store.events import Action, SessionCreated
 from tests.harness import ag_ui_runs, ai_sdk, canned
 from tests.harness.archiving import Site, wait_until_moved

@@ -51,7 +51,7 @@ class OpenAiEndpoint(Endpoint):
             settings = dataclasses.replace(settings, retries=_RETRIES)
         super().__init__(agent, settings)
         self._settings, self._instructions = settings, _instructions(settings)
-        self._tells_identity = settings.openai_identity
+        self._sends_identity = settings.openai_identity
         path = self._url.path.rstrip("/")
         self._base = path.removesuffix("/chat/completions") if path else "/v1"
         self._url = self._url_of("chat/completions")
@@ -106,7 +106,7 @@ class OpenAiEndpoint(Endpoint):
         thread = await runner.read_earlier(read, turn.session, turn.id, self.max_turns)
         outline, is_whole = await paced(outline_of(thread)), not (thread.has_earlier or thread.is_cut)
         if thread.has_earlier and not any(each.user for each in outline.exchanges):
-            # Each result of a tool is a turn, and --history-turns must not part those from their question.
+            # Each tool's result is a turn, and --history-turns must not separate it from its question.
             thread = await runner.read_earlier(read, turn.session, turn.id, MAX_HISTORY_TURNS)
             outline = await paced(outline_of(thread))
             is_whole = len(outline.exchanges) < 2 and not thread.is_cut
@@ -117,7 +117,7 @@ class OpenAiEndpoint(Endpoint):
 
     async def _complete(self, runner: TurnRunner, request: Request, model: str | None) -> Completion:
         """Post the request until the server takes it, and store the answer."""
-        patience = _Patience(runner)
+        timer = _RepeatTimer(runner)
         while True:
             body = await request.body(
                 model, self.models.context_of(model), self._reasoning_members.get(model)
@@ -133,7 +133,7 @@ class OpenAiEndpoint(Endpoint):
                 if completion.has_output:
                     raise
                 if not request.adapt(refusal):
-                    await patience.wait(refusal)
+                    await timer.wait(refusal)
             else:
                 return completion
 
@@ -157,9 +157,9 @@ class OpenAiEndpoint(Endpoint):
         self, runner: TurnRunner, request: Request, model: str | None
     ) -> None:
         with contextlib.suppress(EndpointError):  # A proxy may pass on only OpenAI's routes.
-            await self.models.read_ollamas_context(model)
+            await self.models.read_ollama_context(model)
             images = [file.name for file in request.files if file.is_image]
-            if images and await self.models.is_blind_in_ollama(model):
+            if images and await self.models.lacks_vision_in_ollama(model):
                 await runner.turn.update(_files_notice(images))
         if (context := self.models.context_of(model)) and request.tokens * request.fit.scale > context:
             await runner.notice_partial_history()
@@ -191,7 +191,7 @@ class OpenAiEndpoint(Endpoint):
         return self._url.copy_with(path=posixpath.normpath(f"{self._base}/{path}"))
 
 
-class _Patience:
+class _RepeatTimer:
     """Waits before each repeat of a request, and raises when there is to be none."""
 
     def __init__(self, runner: TurnRunner) -> None:

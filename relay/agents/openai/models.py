@@ -32,7 +32,7 @@ class Models:
         if others := sorted({name for name, _, _ in pairs} - {"model"}):
             raise ValueError(f"--openai has only the option model, and not {others[0]}")
         self._named = list(dict.fromkeys(value for _, _, value in pairs if value))
-        """The operator's word counts even for a model that the server does not list."""
+        """The models that the flags name. They are offered even if the server does not list them."""
         self._ask, self._announce, self._given_context = ask, announce, settings.context_tokens
         self._listed: list[str] = []
         self._contexts: dict[str | None, int] = {}
@@ -82,13 +82,13 @@ class Models:
             self._update_offer()
             self.has_asked.set()
 
-    async def read_ollamas_context(self, model: str | None) -> None:
+    async def read_ollama_context(self, model: str | None) -> None:
         """Ollama cuts a long chat in silence. Only its own API has the size, while the model is loaded."""
         for each in objects_in(member(await self._ask("../api/ps", None), "models")):
             if each.get("name") in (model, f"{model}:latest") and _is_size(each.get("context_length")):
                 self._contexts[model] = each["context_length"]
 
-    async def is_blind_in_ollama(self, model: str | None) -> bool:
+    async def lacks_vision_in_ollama(self, model: str | None) -> bool:
         """Ollama may also ignore an image in silence."""
         abilities = member(await self._ask("../api/show", {"model": model}), "capabilities")
         return isinstance(abilities, list) and "vision" not in abilities

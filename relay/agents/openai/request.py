@@ -135,7 +135,7 @@ class Request:
         for exchange in reversed(self._exchanges):
             tokens = await self._measure(exchange)
             if kept and not exchange.replies and self._fixed_tokens + tokens > room:
-                continue  # A message that was too long to be answered does not take all before it along.
+                continue  # This one was too long to be answered. Skip it, so that earlier ones can stay.
             if kept and total + tokens > room:
                 break
             kept.append((exchange, total := total + tokens))

@@ -27,9 +27,9 @@ class Pipe:
     def __init__(self, source: BinaryIO, settings: Settings) -> None:
         self.stored = 0
         self.offset = 0
-        self.unsure = 0
+        self.in_doubt = 0
         """Frames that were sent, and neither acknowledged nor refused."""
-        self.unnamed = 0
+        self.without_subject = 0
         """Stored frames whose `_meta.relay.sub` was left out, because the token may not name it."""
         self._may_name_others = True
         self._source = source
@@ -62,13 +62,13 @@ class Pipe:
 
     async def _store(self, target: Target, session: str, batch: list[MarkedFrame]) -> None:
         while part := batch[: self._halving.frames]:
-            self.unsure = len(part)
+            self.in_doubt = len(part)
             sent = part if self._may_name_others else self._without_others(part)
             append = functools.partial(target.append, session, sent, key=secrets.token_hex(16))
             try:
                 ack = await retry(append, self._settings.publish_timeout, _is_unreachable)
             except RelayError as error:
-                self.unsure *= _is_unreachable(error)
+                self.in_doubt *= _is_unreachable(error)
                 # Only the relay knows a token's scopes, so the frames are first sent with their subjects.
                 if error.code == "forbidden" and self._may_name_others and self._without_others(part) != part:
                     self._may_name_others = False
@@ -78,8 +78,8 @@ class Pipe:
                 if cause := self._halving.refuse(len(part), error):
                     raise RelayError(error.code, f"frame {self.stored + 1}: {cause}") from None
             else:
-                self.offset, self.stored, self.unsure = ack.offset, self.stored + len(part), 0
-                self.unnamed += sum(ours is not given for ours, given in zip(sent, part, strict=True))
+                self.offset, self.stored, self.in_doubt = ack.offset, self.stored + len(part), 0
+                self.without_subject += sum(ours is not given for ours, given in zip(sent, part, strict=True))
                 batch = batch[len(part) :]
 
     def _without_others(self, part: list[MarkedFrame]) -> list[MarkedFrame]:

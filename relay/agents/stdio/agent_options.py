@@ -34,7 +34,7 @@ class AgentOptions:
             self.config_options, self.guessed = options.listed(given), set()
         for kind in ("mode", "model"):
             if state := member(reported, f"{kind}s"):
-                self.legacy[kind] = options.of_older(kind, state)
+                self.legacy[kind] = options.from_legacy(kind, state)
         if isinstance(given := member(reported, "availableCommands"), list):
             self.commands = objects_in(given)
             self.has_commands.set()

@@ -97,7 +97,7 @@ class FolderSweeper:
 
     def _note_expiry(self, record: FolderRecord, expires_ms: int | None) -> None:
         self._folders.next_expiry_ms = min(self._folders.next_expiry_ms, expires_ms or math.inf)
-        # A record that is not ready may be about to change, by the hand of another worker on this disk.
+        # A record that is not ready may be about to be changed by another worker on this disk.
         if (
             expires_ms != record.expires_ms
             and record.is_ready

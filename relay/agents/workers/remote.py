@@ -39,7 +39,7 @@ _READ_SECONDS = 60.0  # A long history may have to come from the archive.
 _MOST_CHARS = 10**15
 
 
-class _PatientApi(Api):
+class _WorkerApi(Api):
     """A worker's turns must outlast a short fault on the way to the relay.
 
     While a pool's key is being added or rotated, one replica may refuse what another accepts, and the token's
@@ -99,7 +99,7 @@ class RemoteWork:
     def __init__(self, settings: Settings, token: Token, pool: str, *, hosts: bool) -> None:
         """Raises ValueError for a URL that cannot work."""
         self.worker_id = ""
-        self._api, self._base = _PatientApi(settings, token), f"v1/work/{path_step(pool)}"
+        self._api, self._base = _WorkerApi(settings, token), f"v1/work/{path_step(pool)}"
         self._timeout = request_timeout(settings)
         self._batcher = AppendBatcher(self._api, f"{self._base}/frames", settings, self._headers, hosts=hosts)
 

@@ -162,7 +162,7 @@ class ConfigOptions:
     def response(self) -> Object:
         """Editors build their pickers from these fields. Some know only `modes` and `models`."""
         older = {
-            f"{kind}s": options.as_older(kind, option)
+            f"{kind}s": options.to_legacy(kind, option)
             for kind in ("mode", "model")
             if (option := options.of_category(self.options, kind))
         }

@@ -23,7 +23,7 @@ from relay.server.routes.router import (
     Router,
 )
 from relay.services import grants
-from relay.store import for_each
+from relay.store import for_each_pool
 
 _STARTING_SECONDS, _STARTING_POLLS = 2.0, 10
 _MOST_NAMED = 20
@@ -60,7 +60,7 @@ class PoolList(Struct):
 )
 async def index(call: Call) -> Response:
     names = await usable_pools(call)
-    return json_response(PoolList(await for_each(names, lambda name: _document(call, name))))
+    return json_response(PoolList(await for_each_pool(names, lambda name: _document(call, name))))
 
 
 @router.route(

@@ -1,4 +1,4 @@
-"""Takes webhooks from the queue and posts them, no faster than the receiver can bear.
+"""Takes webhooks from the queue and posts them, no faster than the receiver can take them.
 
 A replica holds only the webhooks that it is posting. The backlog stays in Redis.
 

@@ -23,7 +23,7 @@ logger = logging.getLogger("relay")
 
 _AT_ONCE = 4
 _POLL_SECONDS, _RETRY_SECONDS = 0.5, 2.0
-_PRESSED_AT = 0.8  # Of Redis's maxmemory.
+_LOW_ON_MEMORY_AT = 0.8  # Of Redis's maxmemory.
 
 
 class Archivist:
@@ -61,7 +61,7 @@ class Archivist:
             "files": sweeper.of_files.files,
             "upload": sweeper.of_files.upload,
         }
-        self._measured_at, self._is_pressed = -math.inf, False
+        self._measured_at, self._is_low_on_memory = -math.inf, False
         self._pauses: dict[Job, float] = {}
         self._working: set[asyncio.Task[None]] = set()
         connections.on_possible_loss.append(owner_check.doubt)
@@ -88,14 +88,14 @@ class Archivist:
         await self._owner_check.check_if_due()
         if (now := time.monotonic()) > self._measured_at + _POLL_SECONDS / 2:
             memory, self._measured_at = await health(self._connections), now
-            self._is_pressed = 0 < memory.max_bytes * _PRESSED_AT < memory.used_bytes
+            self._is_low_on_memory = 0 < memory.max_bytes * _LOW_ON_MEMORY_AT < memory.used_bytes
         # A session moves before it expires, so that its manifest knows of its last append and its expiry.
         idle_seconds = min(
             self._settings.archive_after, (self._install.policy.current.retention_ms or math.inf) / 2000
         )
         room = _AT_ONCE - len(self._working)
         self._stats.backlog, self._stats.backlog_seconds = await self._backlog.promote(
-            self._owner_check.install_name, room, idle_seconds, is_pressed=self._is_pressed
+            self._owner_check.install_name, room, idle_seconds, is_low_on_memory=self._is_low_on_memory
         )
         if not (room and self._owner_check.install_name):
             return []

@@ -29,7 +29,7 @@ function operations.promote()
   local idle, idle_late_ms = jobs.backlog(unmoved, now_ms - request.idle_ms)
   if request.most > 0 and request.install == redis.call('HGET', marker, 'install') then
     add_earlier_sessions()
-    local idle_since = now_ms - math.min(request.idle_ms, request.is_pressed and LEAST_IDLE_MS or math.huge)
+    local idle_since = now_ms - math.min(request.idle_ms, request.is_low_on_memory and LEAST_IDLE_MS or math.huge)
     local room = math.max(0, request.most - due)
     for _, session in ipairs(redis.call('ZRANGE', unmoved, '-inf', idle_since, 'BYSCORE', 'LIMIT', 0, room)) do
       jobs.schedule_by(queue, 'move ' .. session, now_ms)

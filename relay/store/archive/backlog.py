@@ -25,11 +25,11 @@ class Backlog:
         ]
 
     async def promote(
-        self, install: str, most: int, idle_seconds: float, *, is_pressed: bool
+        self, install: str, most: int, idle_seconds: float, *, is_low_on_memory: bool
     ) -> tuple[int, float]:
         """Make jobs of idle sessions, until up to `most` jobs are due.
 
-        If Redis `is_pressed` for memory, the idlest sessions count whatever their age. A Redis that belongs
+        If Redis `is_low_on_memory`, the idlest sessions count whatever their age. A Redis that belongs
         to another `install` makes no jobs. Returns how much work is due, and for how many seconds the oldest
         has been.
         """
@@ -38,7 +38,7 @@ class Backlog:
             install=install,
             most=most,
             idle_ms=milliseconds(idle_seconds),
-            is_pressed=is_pressed,
+            is_low_on_memory=is_low_on_memory,
         )
         return count, late_ms / 1000
 

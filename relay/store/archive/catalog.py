@@ -1,4 +1,4 @@
-"""What Redis, the only authority, says of a session's archive."""
+"""Reads and changes Redis's record of a session's segments. That record counts, and not the manifest."""
 
 import asyncio
 import contextlib

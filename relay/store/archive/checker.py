@@ -99,8 +99,8 @@ class Checker:
             again = await self._examine(folder, owners[folder], deep) if found else []
             return [mismatch for mismatch in again if mismatch in found]
 
-        async for mismatchs in each_at_once(examine, list(owners), progress, "Checking sessions"):
-            for mismatch in mismatchs:
+        async for mismatches in each_at_once(examine, list(owners), progress, "Checking sessions"):
+            for mismatch in mismatches:
                 yield mismatch
         file_checker = FileChecker(self._bucket, self._catalog, self._jobs, self._install)
         async for finding in file_checker.check(of_files, deletes, progress, deep=deep):

@@ -158,7 +158,9 @@ class Mover:
         return state, manifest
 
     async def _refresh_manifest(self, state: ArchiveState, manifest: Manifest | None) -> None:
-        if state.listed and not (manifest and _is_true(manifest, state.manifest(), self._install.policy)):
+        if state.listed and not (
+            manifest and _is_up_to_date(manifest, state.manifest(), self._install.policy)
+        ):
             await self._schedule_sweep_of(state, ())
             await self._put_manifest(state.manifest(), state.folder)
 
@@ -234,7 +236,7 @@ class Mover:
         return int(after), entries, more and bool(entries)
 
 
-def _is_true(stored: Manifest, wanted: Manifest, policy: Policy) -> bool:
+def _is_up_to_date(stored: Manifest, wanted: Manifest, policy: Policy) -> bool:
     """A change of the policy outdates no manifest, since whoever reads one applies that change too."""
     expiry = {name: getattr(wanted, name) for name in ("expires_at", "retention_seconds", "policy")}
     ends, should_end = (each.expiry(policy).at_ms or math.inf for each in (stored, wanted))

@@ -61,8 +61,8 @@ class Ownership:
         claim = await self._claim.update(change)
         await self._install.note_compared()
         standing = claims.standing(claim, place)
-        is_told = owner and (owner.generation, owner.renewed_at) == (claim.generation, claim.renewed_at)
-        if standing is Standing.OWNER and not is_told:
+        is_published = owner and (owner.generation, owner.renewed_at) == (claim.generation, claim.renewed_at)
+        if standing is Standing.OWNER and not is_published:
             await self._publish(claim)
         return standing
 
@@ -140,7 +140,7 @@ class Ownership:
         return Place(self._addresses, server)
 
     async def _find_addresses(self) -> tuple[str, ...]:
-        if self._bucket.is_beside_redis:  # A data folder takes both along when it is moved or copied.
+        if self._bucket.is_beside_redis:  # Redis and the bucket move together, with their data folder.
             return ("embedded",)
         address = self._connections.address
         is_socket = "path" in address.options

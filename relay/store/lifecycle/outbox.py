@@ -281,9 +281,9 @@ class EventOutbox:
         while self._hints:
             job, topic = self._hints.popitem()
             publication.schedule(topic, job, 1)
-        return publication, records, self._tend_guards(publication) if is_periodic else []
+        return publication, records, self._renew_or_cancel_guards(publication) if is_periodic else []
 
-    def _tend_guards(self, publication: Publication) -> list[Guard]:
+    def _renew_or_cancel_guards(self, publication: Publication) -> list[Guard]:
         """Cancel the guards that have done their work, and renew the others when that is due."""
         now, renewed = time.monotonic(), []
         for session, guard in list(self._guards.items()):

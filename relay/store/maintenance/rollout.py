@@ -1,4 +1,4 @@
-"""A replica's care of the install: it stores the policy, and takes that and the format to every session.
+"""Stores the install's policy, and brings every session up to that policy and to the storage format.
 
 One replica at a time goes through all sessions. If it is cut off, another starts again from the beginning,
 and passes quickly over those that are done.

@@ -105,7 +105,7 @@ class Eraser:
         return slots, hashlib.sha256(repr([digest, prefix]).encode()).hexdigest()[:12]
 
     def _after_pass(self, place: _Place, digest: str) -> _Place:
-        if place.stage == "delete":  # It meets a session by each of its keys, so its count is too high.
+        if place.stage == "delete":  # This pass counts a session once for each key, so its count is dropped.
             return _Place(digest, "check")
         if place.counted or place.digest != digest:
             return _Place(digest, "check", archived=place.counted)

@@ -96,7 +96,7 @@ class PoolRegistry:
         await self._connections.call("read", slot_of(key), ("MULTI",), *commands, ("EXEC",))
 
 
-async def for_each(pools: Sequence[str], read: Callable[[str], Awaitable[T]]) -> list[T]:
+async def for_each_pool(pools: Sequence[str], read: Callable[[str], Awaitable[T]]) -> list[T]:
     """Read some pools at a time, so that thousands of them do not hold up other calls to Redis."""
     found: list[T] = []
     for start in range(0, len(pools), _AT_ONCE):

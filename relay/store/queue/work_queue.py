@@ -21,7 +21,7 @@ from relay.protocol.writes.appends import Ack
 from relay.settings import Settings, milliseconds
 from relay.store.log.session_log import SessionLog
 from relay.store.notices import Notices
-from relay.store.queue.pools import PoolRegistry, for_each
+from relay.store.queue.pools import PoolRegistry, for_each_pool
 from relay.store.redis import scripts
 from relay.store.redis.channels import Channels
 from relay.store.redis.connections import Connections
@@ -216,7 +216,7 @@ class WorkQueue:
         """
         served, prompted = await self.pools.recent()
         names = sorted(served | prompted)
-        found = dict(zip(names, await for_each(names, self._load_of), strict=True))
+        found = dict(zip(names, await for_each_pool(names, self._load_of), strict=True))
         others = [found.pop(name) for name in prompted - served]
         oldest = max((each.oldest for each in others), default=0.0)
         return found | {"*": PoolLoad(sum(each.waiting for each in others), oldest, 0)}

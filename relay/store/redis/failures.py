@@ -5,7 +5,7 @@ import ssl
 
 from redis import exceptions as redis
 
-from relay.protocol.errors import REDIS_AWAY, RelayError
+from relay.protocol.errors import REDIS_UNAVAILABLE, RelayError
 
 
 class Cause(enum.Enum):
@@ -21,7 +21,7 @@ class Cause(enum.Enum):
 class RedisUnavailable(RelayError):
     def __init__(self, summary: str, reason: object, cause: Cause | None = None) -> None:
         """`reason` is an exception or a text. The `cause` is taken from its type, unless it is given."""
-        super().__init__("unavailable", f"{summary}: {reason}", public=REDIS_AWAY)
+        super().__init__("unavailable", f"{summary}: {reason}", public=REDIS_UNAVAILABLE)
         self._summary = summary
         self.cause: Cause | None = cause or _cause_of(reason)
         self.reason: str = reason.reason if isinstance(reason, RedisUnavailable) else str(reason)

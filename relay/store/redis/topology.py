@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from relay.protocol.errors import REDIS_AWAY, RelayError
+from relay.protocol.errors import REDIS_UNAVAILABLE, RelayError
 from relay.store.redis import monitors
 from relay.store.redis.address import Address, Node
 from relay.store.redis.failures import Cause, RedisUnavailable
@@ -171,7 +171,7 @@ class Cluster(Topology):
         )
         if own is None:
             raise RelayError(
-                "unavailable", f"a Redis primary does not answer: {self._trouble}", public=REDIS_AWAY
+                "unavailable", f"a Redis primary does not answer: {self._trouble}", public=REDIS_UNAVAILABLE
             )
         views = [ClusterNode.parse_all(replies[0]) for replies in others if replies]
         return monitors.of_cluster(ClusterNode.parse_all(own[0]), views)

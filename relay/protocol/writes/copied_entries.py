@@ -36,7 +36,7 @@ def marked_as(mark: turns.Mark, data: bytes, limits: frames.Limits = frames.NO_L
     return frame
 
 
-def cut_short(turn: int, prompt_id: str) -> MarkedFrame:
+def cancelled_ending(turn: int, prompt_id: str) -> MarkedFrame:
     """The ending for a turn that was running. No worker has it here, and no approval may run a tool again."""
     request_id = jsontext.loads(prompt_id) if prompt_id else turn
     return frames.from_dict({"jsonrpc": "2.0", "id": request_id, "result": {"stopReason": "cancelled"}})
