@@ -212,7 +212,7 @@ def test_the_examples_in_the_manual(fresh, run, tmp_path):  # noqa: F811
 
 
 def test_the_frame_that_the_readme_posts():
-    [frame] = re.findall(r"-d '(.*?)'", blocks("README.md", "sh")[1], re.DOTALL)
+    [frame] = re.findall(r"-d '(.*?)'", blocks("README.md", "sh")[2], re.DOTALL)
     assert 1 in versions(json.loads(frame))
 
 
