@@ -121,7 +121,7 @@ externalWorkers: []
 # The replicas' pods. A replica is one process, so it uses one core at most.
 resources:
   requests: {cpu: 250m, memory: 256Mi}
-  limits: {memory: 768Mi}  # 400 MiB under stalled readers, and room for 20,000 idle ones
+  limits: {memory: 1Gi}  # This holds all the budgets of docs/reference/limits.md at once, and 10,000 readers.
 env: []
 envFrom: []
 volumes: []
