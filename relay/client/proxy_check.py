@@ -69,7 +69,7 @@ class ProxyCheck:
         except RelayError:
             yield Finding(
                 "note",
-                f"The session {self._session} stays until it expires",
+                f"The session {self._session} was not deleted",
                 "With the admin scope it is deleted",
             )
 

@@ -147,4 +147,4 @@ async def test_a_limit_on_a_whole_response_is_told_from_that(stack, redis):
         given = {"token": token("read publish", ["ann:*"]), "session_prefix": "ann:"}
         found = await asyncio.to_thread(doctor, url=proxy.url, idle=20, **given)
     assert "although heartbeats came" in found["fail"]
-    assert ("/metrics" in found["warn"], "stays until it expires" in found["note"]) == (True, True)
+    assert ("/metrics" in found["warn"], "was not deleted" in found["note"]) == (True, True)

@@ -40,6 +40,18 @@ class BlockingTurn:
     def update(self, update: Mapping[str, Any] | Model) -> None:
         self._call(self._turn.update, update)
 
+    @property
+    def message_id(self) -> str | None:
+        return self._turn.message_id
+
+    def revise(self, message_id: str, text: str, *, turn: int | None = None) -> None:
+        self._call(functools.partial(self._turn.revise, message_id, text, turn=turn))
+
+    def withdraw(
+        self, message_id: str | None = None, *, tool_call_id: str | None = None, turn: int | None = None
+    ) -> None:
+        self._call(functools.partial(self._turn.withdraw, message_id, tool_call_id=tool_call_id, turn=turn))
+
     def send(self, frame: FrameLike) -> None:
         self._call(self._turn.send, frame)
 

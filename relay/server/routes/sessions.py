@@ -204,7 +204,7 @@ async def update(call: Call, body: SessionPatch) -> Response:
     id="closeSession",
     tag="Publishing",
     summary="Close a session",
-    description="It takes no more frames, and its streams end. It can be read until it expires.",
+    description="It takes no more frames, and its streams end. It can still be read.",
     responses={200: Returns("The session is closed.", {JSON: native.Stored})},
     errors=WRITE_ERRORS,
 )

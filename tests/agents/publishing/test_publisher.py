@@ -342,6 +342,16 @@ def test_the_blocking_publisher_raises_the_same_errors(redis, relay, session):
     assert frames_of(read(relay, session))[-1]["error"]["data"]["reason"] == "agent_error"
 
 
+def test_a_blocking_turn_revises_and_withdraws(redis, relay, session):
+    with BlockingPublisher(redis.url) as publisher, publisher.turn(session) as turn:
+        turn.thought("unsure")
+        turn.withdraw(turn.message_id)
+        turn.text("wrong")
+        turn.revise(turn.message_id, "right")
+    [stored] = relay.http.get(f"/v1/sessions/{session}/turns").json()["turns"]
+    assert [item["text"] for item in stored["items"] if "text" in item] == ["right"]
+
+
 @pytest.mark.parametrize("through", ["redis", "relay"])
 @pytest.mark.slow
 async def test_10000_frames_are_each_stored_once_though_replies_are_lost(redis, relay, session, through):
