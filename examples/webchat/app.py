@@ -27,22 +27,30 @@ def user_of(request: Request) -> str | None:
 
 
 async def log_in(request: Request) -> Response:
-    """With no name, this logs out."""
+    if request.method != "POST":
+        return FileResponse(HERE / "page/login.html", headers=NO_STORE)
     form = dict(parse_qsl((await request.body()).decode(errors="replace")))
     response = RedirectResponse("/", 303)
     response.set_cookie("user", re.sub(r"[^ -~]", "?", form.get("name", "")).lower(), httponly=True)
     return response
 
 
+async def log_out(request: Request) -> Response:
+    response = RedirectResponse("/login", 303)
+    response.delete_cookie("user")
+    return response
+
+
 async def page(request: Request) -> Response:
     if not (user := user_of(request)):
-        return FileResponse(HERE / "login.html", headers=NO_STORE)
-    html = Template((HERE / "index.html").read_text()).substitute(user=user, relay=RELAY_URL)
+        return RedirectResponse("/login", 303)  # The browser keeps the chat's id, which follows the #.
+    html = Template((HERE / "page/index.html").read_text()).substitute(user=user, relay=RELAY_URL)
     return HTMLResponse(html, headers=NO_STORE)
 
 
 async def token(request: Request) -> Response:
-    if not (user := user_of(request)):
+    # The page names its user, since another window may have logged in as someone else after it loaded.
+    if not (user := user_of(request)) or user != request.query_params.get("user"):
         return PlainTextResponse("Log in first.", 401)
     claims = {
         "sub": user,
@@ -57,7 +65,8 @@ async def token(request: Request) -> Response:
 app = Starlette(
     routes=[
         Route("/", page),
-        Route("/login", log_in, methods=["POST"]),
+        Route("/login", log_in, methods=["GET", "POST"]),
+        Route("/logout", log_out, methods=["POST"]),
         Route("/token", token, methods=["POST"]),
         Mount("/dist", StaticFiles(directory=HERE / "dist")),
     ]
