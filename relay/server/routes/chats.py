@@ -262,13 +262,6 @@ class Chat:
                 yield turn, object_or_empty(jsontext.loads(folded.entries[0].frame).get("params"))
             turn = await asyncio.sleep(0, folded.previous)
 
-    async def asking_turn(self, turn: int) -> FoldedTurn:
-        """The turn whose requests a client answers."""
-        paths = await self.paths()
-        if not await paths.has_turn(turn):
-            raise refusal("unknown_turn", self.session, str(turn))
-        return await paths.turn(turn)
-
     async def reply(self, turn: int, question: Object, result: Object) -> None:
         """If another device was first, or the turn has ended, the response shows what came of it."""
         with _unless("not_pending", "turn_ended"):

@@ -20,7 +20,7 @@ from relay.store.redis.keys import Keys
 _STARTING = (turns.PROMPT, turns.RUNNING, turns.CONTENT)
 _REMEMBERED_IDS = 10_000
 
-Progress = tuple[Position, TurnTracker]
+TrackedPosition = tuple[Position, TurnTracker]
 """The last bare entry that a caller has read, and the turn's state after it."""
 
 
@@ -34,12 +34,15 @@ class BareReader:
         """For a session and the hash of a `sessionId` in its frames, whether that is a sub-agent's."""
 
     async def entry(
-        self, session: str, position: Position, fields: list[bytes], prev: Position, progress: Progress | None
-    ) -> tuple[Entry, Progress]:
-        """The entry after `prev`. Handing the `progress` back with the next one saves a scan."""
-        tracker = (
-            progress[1] if progress and progress[0] == prev else (await self._tracker_at(session, prev))[0]
-        )
+        self,
+        session: str,
+        position: Position,
+        fields: list[bytes],
+        prev: Position,
+        tracked: TrackedPosition | None,
+    ) -> tuple[Entry, TrackedPosition]:
+        """The entry after `prev`. Handing the `tracked` back with the next one saves a scan."""
+        tracker = tracked[1] if tracked and tracked[0] == prev else (await self._tracker_at(session, prev))[0]
         frame = await self._attributed(session, self._parse(fields), position)
         mark = tracker.fold(frame, position)
         return Entry(position, frame.data, tracker.turn, mark, prev), (position, tracker)

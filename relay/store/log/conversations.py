@@ -67,8 +67,8 @@ class Conversations:
             elif found.trims != turns.trims:
                 turns = cached.turns = turns.without_turns()
             turns.advance(found, int(state.tail), state.last_turn)
-        reader = TurnReader(self._reader, self._stored, turns, session, found, state.tail)
-        reader.unsaved = state.last_turn if has_just_ended or state.open_turn else 0
+        unsaved = state.last_turn if has_just_ended or state.open_turn else 0
+        reader = TurnReader(self._reader, self._stored, turns, session, found, state.tail, unsaved)
         on_read = partial(self._after_read, session, cached, reader, keeps_turns)
         return Paths(reader, Pager(self._reader, session), session, turns.tree, state.tail, on_read)
 

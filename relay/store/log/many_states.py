@@ -18,7 +18,7 @@ from relay.store.log.snapshots import LogReader, Snapshot
 from relay.store.redis.address import Node
 from relay.store.redis.connections import Connections
 from relay.store.redis.keys import FORMAT, Keys
-from relay.store.redis.link import Command
+from relay.store.redis.link import Command, parse_time_ms
 
 _NEED_THE_SCRIPT = (b"deleted", b"loader", b"queue", b"suspension", b"pending")
 _FIELDS = (
@@ -112,9 +112,15 @@ class ManyStates:
         clock, *replies = await self._connections.link("read", node).send(commands)
         if not isinstance(clock, list):
             return {}
-        now_ms = int(clock[0]) * 1000 + int(clock[1]) // 1000
+        now_ms = parse_time_ms(clock)
         rows = zip(sessions, replies[::3], replies[1::3], replies[2::3], strict=True)
         return {name: state for name, *row in rows if (state := _plain_state(now_ms, *row))}
+
+
+def seconds_until_due(now_ms: int, deadline: bytes | None, cancel: bytes | None) -> float:
+    """From a state's two fields: how long until its open turn must be ended."""
+    due_ms = int(deadline or now_ms)
+    return (min(due_ms, int(cancel or due_ms)) - now_ms) / 1000
 
 
 def _plain_state(now_ms: int, values: Any, length: Any, ttl_ms: Any) -> Session | None:
@@ -126,8 +132,6 @@ def _plain_state(now_ms: int, values: Any, length: Any, ttl_ms: Any) -> Session 
     if not is_plain or any(values[len(_FIELDS) - len(_NEED_THE_SCRIPT) :]):
         return None
     tail, phase = int(field[b"tail"] or 0), field[b"phase"]
-    due_ms = int(field[b"deadline"] or now_ms)
-    due_ms = min(due_ms, int(field[b"cancel"] or due_ms))
     return Session(
         tail=tail,
         last_turn=int(field[b"turn"] or 0),
@@ -136,7 +140,7 @@ def _plain_state(now_ms: int, values: Any, length: Any, ttl_ms: Any) -> Session 
         updated_ms=int(field[b"updated"] or 0) or tail // 1000,
         expires_ms=now_ms + ttl_ms if ttl_ms >= 0 else None,
         expires_in=ttl_ms / 1000 if ttl_ms >= 0 else None,
-        due_in=(due_ms - now_ms) / 1000 if phase else None,
+        due_in=seconds_until_due(now_ms, field[b"deadline"], field[b"cancel"]) if phase else None,
         agent=_text(field[b"agent"]) or "",
         prompt_id=_text(field[b"prompt"]) or "",
         details=Details(

@@ -10,7 +10,7 @@ from relay.protocol.offsets import Position, decode_position, from_entry_id, off
 from relay.protocol.reads.columns import Columns
 from relay.protocol.reads.entries import Batch, Entry, Extent, Page, Session
 from relay.store.log.backwards import RawEntry, is_scripted
-from relay.store.log.bare import Progress
+from relay.store.log.bare import TrackedPosition
 from relay.store.log.refusals import refusal
 from relay.store.log.snapshots import LogReader, Snapshot
 from relay.store.sizes import PAGE_BYTES, SMALL_PAGE_BYTES
@@ -39,7 +39,7 @@ class Pager:
         self._recent, self._stop = recent, stop
         self._next: tuple[Position, int | None] | None = None
         """Where the last page ended, and where the one after it does."""
-        self._bare: Progress | None = None
+        self._bare: TrackedPosition | None = None
 
     async def read(self, after: Position | None, *, whole: bool = False, ahead: bool = False) -> Page:
         """The page after `after`, or an empty one at the tail. `whole` adds what `Live` needs.

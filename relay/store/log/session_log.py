@@ -6,7 +6,6 @@ import msgspec
 
 from relay.pacing import paced
 from relay.protocol import feedback, jsontext, passed_claims, turns
-from relay.protocol.conversation.tree import Tree
 from relay.protocol.errors import RelayError
 from relay.protocol.notes import TOKENS
 from relay.protocol.offsets import Position, decode_position
@@ -348,9 +347,6 @@ class SessionLog:
 
     async def paths(self, session: str) -> Paths:
         return await self.conversations.open(session)
-
-    async def tree(self, session: str) -> Tree:
-        return (await self.paths(session)).tree
 
     async def has_entries_after(self, cursors: Sequence[tuple[str, Position]]) -> list[bool]:
         return await self._reader.has_entries_after(cursors)

@@ -9,9 +9,10 @@ from typing import Any
 
 from relay.protocol.errors import RelayError
 from relay.protocol.reads.entries import Session
+from relay.store.log.many_states import seconds_until_due
 from relay.store.redis.connections import Connections
 from relay.store.redis.keys import FORMAT, Keys
-from relay.store.redis.link import Command
+from relay.store.redis.link import Command, parse_time_ms
 
 _FIELDS = (b"format", b"tail", b"phase", b"deadline", b"cancel", b"closed", b"deleted", b"loader")
 _FORMAT = b"%d" % FORMAT
@@ -33,7 +34,7 @@ async def read_tails(connections: Connections, keys: Keys, sessions: Sequence[st
         clock = None
     if not isinstance(clock, list):
         return [None] * len(sessions)
-    now_ms = int(clock[0]) * 1000 + int(clock[1]) // 1000
+    now_ms = parse_time_ms(clock)
     return [_tail(now_ms, *row) for row in zip(replies[::2], replies[1::2], strict=True)]
 
 
@@ -43,10 +44,9 @@ def _tail(now_ms: int, values: Any, ttl_ms: Any) -> Session | None:
     format, tail, phase, deadline, cancel, closed, deleted, loader = values
     if format != _FORMAT or not (closed is deleted is loader is None):
         return None
-    due_ms = int(deadline or now_ms)
     return Session(
         int(tail or 0),
         0,
         expires_in=ttl_ms / 1000 if ttl_ms >= 0 else None,
-        due_in=(min(due_ms, int(cancel or due_ms)) - now_ms) / 1000 if phase else None,
+        due_in=seconds_until_due(now_ms, deadline, cancel) if phase else None,
     )

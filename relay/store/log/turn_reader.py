@@ -34,13 +34,13 @@ class TurnReader:
         session: str,
         found: Snapshot,
         tail: Position,
+        unsaved: int,
     ) -> None:
+        """`unsaved` is a turn of which Redis cannot have a folded copy yet, or 0."""
         self._reader, self._stored, self._cached, self._session = reader, stored, cached, session
         self._tail, self._archived_through, self._is_bare = tail, found.archived, found.kind == "bare"
         self._tree, self.is_trimmed = cached.tree, bool(found.trims or found.trimmed)
-        self.trims = found.trims
-        self.unsaved = 0
-        """A turn of which Redis cannot have a folded copy yet."""
+        self.trims, self._unsaved = found.trims, unsaved
         # After a trim, the turn that the state names as the previous one may be gone.
         self._last_start = None if self.is_trimmed else found.last_start()
         self._archived: ArchivedPages | None = None
@@ -83,7 +83,7 @@ class TurnReader:
             if (
                 not (folded := self.cached(turn, child))
                 and self._may_be_stored(turn)
-                and turn != self.unsaved
+                and turn != self._unsaved
             ):
                 await self._load_stored(turn, wanted)
                 folded = self.cached(turn, child)
