@@ -193,6 +193,8 @@ class _SignedCall(Call):
 async def download(call: Call) -> ASGIApp:
     file = await call.sessions.files.find(call.session, call.scope["path_params"]["file"])
     media_type = files.BINARY if _CODE.search(file.media_type) else file.media_type
+    # A browser sends no charset with an upload, and would show such a text in a legacy encoding.
+    media_type = "text/plain; charset=utf-8" if media_type == "text/plain" else media_type
     # A signed URL has no subject, so its downloads are counted by their session.
     return _file_response(call, file, media_type, call.grant.subject or file.folder)
 

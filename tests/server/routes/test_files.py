@@ -75,6 +75,13 @@ async def test_a_file_comes_back_from_any_replica_as_it_was_sent(chat, impatient
     assert (head.status_code, head.headers["Content-Length"]) == (200, str(size))
 
 
+@pytest.mark.parametrize(("given", "charset"), [("", "utf-8"), ("; charset=utf-16", "utf-16")])
+async def test_a_text_is_shown_as_utf_8_unless_it_has_named_its_charset(chat, given, charset):
+    sent = await chat.request("POST", "/files", {"Content-Type": f"text/plain{given}"}, content=b"a")
+    got = chat.relay.http.get(sent.json()["url"], headers=bearer("read", [chat.session]))
+    assert got.headers["Content-Type"] == f"text/plain; charset={charset}"
+
+
 async def test_a_player_can_ask_for_a_range(chat):
     url = await upload(chat, content := noise(2 * MIB + 5))
     for asked, wanted in {f"{MIB - 2}-{MIB + 2}": slice(MIB - 2, MIB + 3), "-7": slice(-7, None)}.items():
