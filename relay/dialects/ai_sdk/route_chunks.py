@@ -1,4 +1,4 @@
-"""Passes a route's own chunks on. It adds only the message's id, and an end for calls that were cut off."""
+"""Passes a route's own chunks on. It adds only the message's id, and marks what was cut off."""
 
 from relay.dialects.ai_sdk.assistant import is_silent
 from relay.dialects.chat.encoder import Events
@@ -59,11 +59,16 @@ class RouteChunks:
 
     def end(self, ending: EndingItem) -> Events:
         """Unless the route has ended the turn itself, open calls get an error, since models refuse those."""
+        has_message = self._waiting is None
         chunks, self._waiting = self._waiting or [], None
         was_cancelled = ending.stop_reason == "cancelled" and not self._has_aborted
-        if was_cancelled or (ending.error and ending.stop_reason != "error"):
+        was_cut_off = ending.error and ending.stop_reason != "error"
+        if was_cancelled or was_cut_off:
             why = {"errorText": f"The turn ended first: {ending.stop_reason}."}
             chunks += [chunk | why for chunk in self._open_calls.values()]
+        if was_cut_off and has_message:  # Without this, half an answer would look whole after a reload.
+            metadata = {"stopReason": ending.stop_reason, "error": ending.error}
+            chunks.append({"type": "message-metadata", "messageMetadata": metadata})
         if ending.error:
             return [*chunks, {"type": "error", "errorText": ending.error["message"]}]
         return [*chunks, {"type": "abort"}] if was_cancelled else chunks

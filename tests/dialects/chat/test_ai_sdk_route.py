@@ -160,6 +160,8 @@ async def test_a_stop_or_a_broken_response_closes_the_calls_that_were_cut_off(re
         assert "broke off" in (await page.chunks(user("Two", id="u2")))[-1]["errorText"]
         [failure] = await page.chunks(user("Three", id="u3"))
         assert "not AI SDK" in failure["errorText"]
+        stopped, broken = [each for each in await page.messages() if each["role"] == "assistant"][:2]
+        assert "metadata" not in stopped and broken["metadata"]["stopReason"] == "agent_error"
     parts = [part for each in requests[2].body["messages"] for part in each["parts"] if "toolCallId" in part]
     assert [part["state"] for part in parts] == ["output-error"] * 4
 
