@@ -16,12 +16,10 @@ from tests.harness.streams import append, ask, ending, prompt, update
 from tests.harness.talking import Chat, new_pool, offer_of, start_coder, working
 from tests.harness.tools import TOOLS, need, npm_package
 from tests.harness.topologies import Certificates
-from tests.harness.viewer import box, button, send, view
+from tests.harness.viewer import PIXEL, box, button, send, view
 from tests.harness.waiting import PATIENCE
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
-
-PIXEL = "R0lGODlhAQABAIAAAAAAAP///yH5BAEAAAAALAAAAAABAAEAAAIBRAA7"
 
 
 async def recite(turn):
@@ -43,7 +41,7 @@ async def test_sidebar_shows_each_change_from_the_stream(relay, context, session
     page = await visit(context, relay.url)
     async with page.expect_response(re.compile(f"prefix={session}")):
         await page.get_by_role("searchbox").fill(session)
-    await expect(page.locator("#sessions-note")).to_have_text("None is listed.")
+    await expect(page.locator("#sessions-note")).to_have_text("Nothing was found.")
     lists = []
     page.on("request", lambda request: "limit=50" in request.url and lists.append(request.url))
     append(relay, f"elsewhere-{session}", prompt("No match"))
@@ -197,18 +195,20 @@ async def test_images_are_attached_or_pasted_and_outlast_a_reload(relay, redis, 
 
     async def attach(name, kind, content):
         async with page.expect_file_chooser() as choosing:
-            await button(page, "Attach an image").click()
+            await button(page, "Attach a file").click()
         await (await choosing.value).set_files({"name": name, "mimeType": kind, "buffer": content})
 
     async with working(redis, pool := new_pool(), mirror):
         _, page = await chat_in(context, relay, pool)
         await attach("notes.pdf", "application/pdf", b"%PDF")
-        await expect(page.locator("#problem")).to_have_text('"notes.pdf" is no PNG, JPEG, GIF or WebP image.')
+        await expect(page.locator("#problem")).to_contain_text(
+            '"notes.pdf" was not attached: this relay has no archive'
+        )
         await attach("dot.gif", "image/gif", base64.b64decode(PIXEL))
         for _ in range(2):
             await box(page).evaluate(paste, PIXEL)
         await expect(page.locator("#attachments img")).to_have_count(3)
-        await button(page, "Remove the attachment").first.click()
+        await button(page, "Remove dot.gif").click()
         await page.reload()
         await send(page, "Look")
         for who in (".user", ".agent"):
@@ -259,7 +259,7 @@ async def test_it_works_in_firefox(stack, relay, redis):
         assert await asyncio.to_thread(driver.popen.wait, PATIENCE * 5) == 0, driver.output()
 
 
-async def test_text_that_a_retry_withdraws_goes_away(relay, redis, context):
+async def test_text_that_a_retry_withdraws_goes_away_and_leaves_a_mark(relay, redis, context):
     async def answer(turn):
         await turn.step("greet", turn.text, "Hello.")
         await turn.text(f"Attempt {turn.attempt}.")
@@ -271,3 +271,8 @@ async def test_text_that_a_retry_withdraws_goes_away(relay, redis, context):
         await expect(page.locator(".agent")).to_have_text(["Hello.", "Attempt 1."])
     async with working(redis, pool, answer, retries=1):
         await expect(page.locator(".agent")).to_have_text(["Hello.", "Attempt 2."])
+        for _ in range(2):
+            await expect(page.locator(".agent + .retried:has(+ .agent)")).to_contain_text(
+                "Retried · attempt 2"
+            )
+            await page.reload()

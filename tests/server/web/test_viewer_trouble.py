@@ -1,12 +1,14 @@
 """The viewer when things go wrong: reloads in mid-send, outages, and tokens that end or fall short."""
 
 import asyncio
+import shlex
 import signal
 
 import pytest
 from playwright.async_api import expect
 
 from tests.harness.browser import SECRET, token_for, visit
+from tests.harness.processes import RELAY
 from tests.harness.streams import append, ask, chunk, ending, prompt
 from tests.harness.talking import Chat, new_pool, working
 from tests.harness.viewer import box, button, enter_token, view
@@ -68,7 +70,7 @@ async def test_reload_before_the_session_is_made_still_gives_it_a_pool(stack, co
         await expect(page.locator(".agent")).to_have_text(["Hi"])
 
 
-async def test_prompt_in_doubt_is_repeated_as_it_was_whichever_button_sends_it(relay, context, session):
+async def test_prompt_that_had_arrived_is_stored_once_whichever_button_repeats_it(relay, context, session):
     append(relay, session, prompt("Go"))
     page = await view(context, relay, session)
     await lose_answers(page, status=400)
@@ -77,6 +79,7 @@ async def test_prompt_in_doubt_is_repeated_as_it_was_whichever_button_sends_it(r
     await expect(page.locator("#problem")).to_contain_text("400")
     await button(page, "Queue").click()
     await expect(box(page)).to_have_value("")
+    await expect(page.locator("#problem")).to_contain_text("earlier attempt had arrived")
     assert [each["text"] for each in (await Chat(relay, session).state())["queued"]] == ["Now"]
 
 
@@ -115,6 +118,7 @@ async def test_outage_shows_and_clears_by_itself(stack, context, session, fault)
     for cleared in ("#outage", "#problem", "#sessions-note"):
         await expect(page.locator(cleared)).to_be_empty()
     await expect(page.locator("#connection")).to_have_text("Live")
+    await expect(page.locator("#wire-resume")).not_to_contain_text("Disconnected")
     await expect(page.locator("#sessions .state")).to_have_text("Running")
     append(relay, session, chunk("two"))
     await expect(page.locator(".agent")).to_have_text("one two")
@@ -162,6 +166,41 @@ async def test_drafts_go_with_their_token(relay, guarded, context, session, how)
     await expect(page.locator("#account-name")).to_have_text("ben")
     await expect(box(page)).to_have_value("")
     assert "Private" not in await page.evaluate("JSON.stringify(sessionStorage)")
+
+
+async def test_narrower_token_takes_away_what_it_does_not_cover(relay, guarded, context, session):
+    append(relay, session, prompt("Classified"), chunk("Classified too"), ending())
+    append(relay, f"{session}-open", prompt("Public"), ending())
+    page = await view(context, guarded, session, token_for(f"{session}*"))
+    await page.get_by_role("searchbox").fill("classified")
+    await expect(page.locator("#sessions .snippet:visible")).to_contain_text("Classified")
+    await button(page, "Change token").click()
+    await enter_token(page, token_for(f"{session}-open"))
+    await expect(page.locator("#connection")).to_have_text("Disconnected")
+    await expect(page.locator("html")).not_to_contain_text("Classified")
+    assert "Classified" not in await page.title()
+
+
+async def test_dialog_can_be_cancelled_and_its_command_renews_the_token(
+    stack, relay, guarded, context, session
+):
+    append(relay, session, chunk("Hi"), ending())
+    page = await view(context, guarded, session, token_for(f"{session}*", sub="Ann O'Neil"))
+    await box(page).fill("Mine")
+    await button(page, "Change token").click()
+    await button(page, "Cancel").click()
+    await expect(page.get_by_role("dialog")).to_have_count(0)
+
+    await button(page, "Change token").click()
+    _, *words = shlex.split(await page.locator("#sign-in pre").text_content())
+    command = stack.process([*RELAY, *words, "--jwt-secret", SECRET])
+    assert await asyncio.to_thread(command.popen.wait, PATIENCE) == 0, command.output()
+    for token, name in ((command.output().strip(), "Ann O'Neil"), (token_for("*"), "Signed in")):
+        await enter_token(page, token)
+        await expect(page.get_by_role("dialog")).to_have_count(0)
+        await expect(page.locator("#account-name")).to_have_text(name)
+        await expect(box(page)).to_have_value("Mine")
+        await button(page, "Change token").click()
 
 
 async def test_session_of_a_pool_outside_the_token_offers_nothing(relay, guarded, context, session):

@@ -1,122 +1,91 @@
-// Stores the user's token, reads what it allows, and shows the dialog that asks for one.
+// Stores the user's token, and reads what it allows.
 // The page uses the token's claims only to decide what to offer. It is the relay that enforces them.
 
 import { Relay } from "../client.js";
-import { asText, byId, listOf, setText } from "./dom.js";
-import { forgetDrafts } from "./drafts.js";
+import { asText, listOf } from "./dom.js";
+import { forgetUser, setUser } from "./user-storage.js";
 
 const base = new URL("..", import.meta.url);
 const STORAGE_KEY = `acp-relay token ${base.pathname}`;
-const dialog = byId("sign-in");
+
+let token = sessionStorage.getItem(STORAGE_KEY);
+export let relay = relayFor(token);
 
 // A link can hand over a token in its fragment, which no server sees.
 const tokenInLink = () => new URLSearchParams(location.hash.slice(1)).get("token");
 addEventListener("hashchange", () => tokenInLink() && location.reload());
-let token = sessionStorage.getItem(STORAGE_KEY);
 if (tokenInLink()) {
-  storeToken(tokenInLink());
+  setToken(tokenInLink());
   history.replaceState(null, "", location.pathname + location.search);
 }
 
-export let relay = new Relay(base, { token });
+export const hasToken = () => Boolean(token);
+
+export function relayFor(someToken) {
+  return new Relay(base, { token: someToken });
+}
+
+/** Returns whether the new token only renews the last one, so that what the page has read may stay in view. */
+export function setToken(next) {
+  const [before, after] = [token, next].map(lastingClaims);
+  sessionStorage.setItem(STORAGE_KEY, (token = next));
+  relay = relayFor(token);
+  setUser(asText(claimsOf(token)?.sub));
+  return before !== null && before === after;
+}
+
+export function forgetToken() {
+  sessionStorage.removeItem(STORAGE_KEY);
+  forgetUser();
+}
+
+/** What a token says it is for, or null if it does not name its sessions, as one of an identity provider may not. */
+export function grantOf(someToken = token) {
+  const { scope, sessions, agents } = claimsOf(someToken) ?? {};
+  if (!sessions) return null;
+  const scopes = (Array.isArray(scope) ? scope.map(asText) : asText(scope).split(/\s+/)).filter(Boolean);
+  return { scopes, sessions: listOf(sessions).map(asText), agents: agents && listOf(agents).map(asText) };
+}
 
 /** Without a token that can be read, everything is offered, and the relay refuses what is not allowed. */
 export function allowed() {
-  const { scope, sessions, agents, sub } = claims() ?? { scope: "prompt admin", sessions: ["*"] };
-  const scopes = asText(scope).split(/\s+/);
+  const { scopes, sessions, agents } = grantOf() ?? { scopes: ["prompt", "admin"], sessions: ["*"] };
   const prompt = scopes.includes("prompt");
-  const prefix = listOf(sessions)
-    .map(asText)
-    .find((pattern) => pattern.endsWith("*"));
+  const prefixes = sessions.filter((pattern) => pattern.endsWith("*")).map((pattern) => pattern.slice(0, -1));
   return {
     prompt,
-    create: prompt && prefix !== undefined,
+    create: prompt && prefixes.length > 0,
     delete: scopes.includes("admin"),
-    prefix: prefix?.slice(0, -1),
-    agents: agents && listOf(agents).map(asText),
-    subject: asText(sub),
+    prefixes,
+    agents,
+    subject: asText(claimsOf(token)?.sub),
   };
 }
 
-/** Returns whether the new token has the same subject as the last one. If not, the drafts are discarded. */
-function storeToken(next) {
-  const lastSubject = token && allowed().subject;
-  sessionStorage.setItem(STORAGE_KEY, (token = next));
-  if (lastSubject !== null && lastSubject !== allowed().subject) forgetDrafts();
-  return lastSubject === allowed().subject;
+/** The command that makes such a token. Each value is quoted for a shell. */
+export function tokenCommand({ scopes, sessions, agents = [], subject, ttl }) {
+  const quoted = (text) => (/^[\w.:@-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`);
+  const flags = (name, values) => listOf(values).filter(Boolean).map((value) => ` --${name} ${quoted(String(value))}`);
+  const given = { scope: scopes, session: sessions, agent: agents, subject: [subject], ttl: [ttl] };
+  return `relay token${Object.entries(given).flatMap((pair) => flags(...pair)).join("")}`;
 }
 
-function claims() {
+/** A GET that bypasses the client, whose retries would hide an outage. */
+export function getOnce(path, signal) {
+  const headers = token ? { Authorization: `Bearer ${encodeURI(token)}` } : {};
+  return fetch(new URL(path, base), { headers, signal, cache: "no-store" });
+}
+
+function lastingClaims(someToken) {
+  const claims = claimsOf(someToken);
+  return claims && JSON.stringify({ ...claims, exp: 0, iat: 0, nbf: 0, jti: 0 });
+}
+
+function claimsOf(someToken) {
   try {
-    const payload = atob(token.split(".")[1].replaceAll("-", "+").replaceAll("_", "/"));
-    const found = JSON.parse(
-      new TextDecoder().decode(Uint8Array.from(payload, (each) => each.charCodeAt(0))),
-    );
-    return found.sessions ? found : null;
+    const payload = atob(someToken.split(".")[1].replaceAll("-", "+").replaceAll("_", "/"));
+    return JSON.parse(new TextDecoder().decode(Uint8Array.from(payload, (each) => each.charCodeAt(0))));
   } catch {
     return null;
   }
-}
-
-/** Makes the smallest read that needs Redis. It bypasses the client, whose retries would hide an outage. */
-export function probeRelay(signal) {
-  const headers = token ? { Authorization: `Bearer ${encodeURI(token)}` } : {};
-  return fetch(new URL("v1/sessions?limit=1", base), { headers, signal, cache: "no-store" });
-}
-
-function askForToken() {
-  if (dialog.open) return;
-  setText(byId("sign-in-problem"), "");
-  byId("forget-token").hidden = !token;
-  byId("account").hidden = false; // Its button opens the dialog again after it has been closed.
-  dialog.showModal();
-}
-
-/** Calls `listener` now and after each change of the token. Its argument says whether the subject is the same. */
-export function onToken(listener) {
-  function changed(renewed) {
-    byId("refused").hidden = true;
-    byId("account").hidden = !token;
-    setText(byId("account-name"), token ? allowed().subject || "Signed in" : "No token");
-    listener(renewed);
-  }
-  byId("change-token").onclick = byId("refused").lastChild.onclick = askForToken;
-  byId("forget-token").onclick = () => {
-    sessionStorage.removeItem(STORAGE_KEY);
-    forgetDrafts();
-    location.reload();
-  };
-  dialog.querySelector("form").onsubmit = async (event) => {
-    event.preventDefault();
-    const typed = byId("token")
-      .value.trim()
-      .replace(/^Bearer\s+/i, "");
-    const candidate = new Relay(base, { token: typed });
-    try {
-      await candidate.listSessions({ limit: 1 });
-    } catch (error) {
-      return setText(byId("sign-in-problem"), asSentence(error));
-    }
-    const renewed = storeToken(typed);
-    relay = candidate;
-    byId("token").value = "";
-    dialog.close();
-    changed(renewed);
-  };
-  changed(false);
-}
-
-export function asSentence({ message }) {
-  return `${message[0].toUpperCase()}${message.slice(1).replace(/\.$/, "")}.`;
-}
-
-/** Returns an error's text for the user. If a new token would fix the error, this also asks for one. */
-export function describeError(error) {
-  if (error.code === "unauthorized" && !token) askForToken();
-  else if (error.code === "unauthorized") {
-    // This is a banner, because a dialog would take the focus from someone who is typing.
-    setText(byId("refused").firstChild, asSentence(error));
-    byId("refused").hidden = false;
-  }
-  return asSentence(error);
 }

@@ -3,16 +3,15 @@
 import * as attachments from "./attachments.js";
 import { ignoreDoubleClicks } from "./click-guard.js";
 import * as commands from "./commands.js";
-import { byId, listOf, setText } from "./dom.js";
+import { byId, copyOnClick, listOf, setText } from "./dom.js";
 import { draftNamed } from "./drafts.js";
-import { attempt, showProblem } from "./problems.js";
+import { attempt, showError, showProblem } from "./problems.js";
+import * as sending from "./sending.js";
+import * as uploads from "./uploads.js";
 
-// A prompt that a reload has cut off is sent again within this time. The relay remembers its key for an hour.
-const RESUME_MILLISECONDS = 600_000;
 const SETTLE_MILLISECONDS = 500;
 
 const [form, box, send, stop, interrupt] = ["composer", "prompt", "send", "stop", "interrupt"].map(byId);
-const draftsInFlight = new Set();
 let target;
 let draft;
 let isFocusNew = false;
@@ -20,41 +19,55 @@ let state = { offered: false };
 
 /**
  * Sets where prompts go: to a new session, to the open one, or into an edit of an earlier prompt.
- * `next` has the `name` of its draft, `options()` for a prompt, and `send(prompt, options)`. It may have
- * `sent(answer)`, and for an edit, the `original` prompt and `cancel()`.
+ *
+ * Member of `next`                    Is
+ * name                                the name of its draft
+ * sessionId                           the session, if that exists already
+ * options()                           the options of a prompt that is sent now, such as its parent
+ * prepare(key, signal)                what has to happen before a prompt. It resolves to the session's id
+ * prompt(sessionId, prompt, options)  what sends the prompt
+ * sent(sessionId)                     optional, and called if this is still the target once the prompt is stored
+ * original, cancel()                  for an edit: the prompt that it starts from, and what leaves the edit
  */
 export function setTarget(next) {
   [target, draft] = [next, draftNamed(next.name)];
+  state = { ...state, branch: undefined };
   if (next.original && draft.isEmpty) {
+    const blocks = next.original.content.filter(({ type }) => type !== "text");
     draft.type(next.original.text);
-    draft.change({ blocks: next.original.content.filter(({ type }) => type !== "text") });
+    draft.change({ attachments: blocks.map(uploads.attachmentOfBlock) });
   }
   showProblem("");
+  if (draft.error) showError(draft.error);
+  draft.error = null;
   showDraft();
-  // If a reload has cut a request off, it is sent again. Its idempotency key makes sure that it is stored once.
-  if (Date.now() - draft.sending?.at < RESUME_MILLISECONDS) deliver(draft.sending);
+  if (sending.wasCutOff(draft)) deliver(draft.sending);
 }
 
 /**
  * Draws the box. `next` has `offered`, which says whether to show it, and the `refusal` to show in its place.
- * It also has `running`, `stop()`, `pool` and `commands`.
+ * With `showsUnsent`, a draft that can no longer be sent is shown for copying.
+ * It also has `running`, `stop()`, `pool`, `commands`, and the last turn of the `branch` that is shown.
  */
 export function show(next = state) {
   state = next;
-  const { offered, running, refusal = "", pool } = state;
+  const { offered, running, refusal = "", showsUnsent, pool, branch } = state;
   const focused = document.activeElement;
+  if (branch && !draft.isEmpty && draft.branch !== branch) draft.change({ branch });
   form.hidden = !offered;
   stop.hidden = !running;
   interrupt.hidden = !running || draft.isEmpty || Boolean(target.original);
   byId("editing").hidden = !target.original;
-  byId("attach").hidden = !takesImages();
-  send.ariaDisabled = draftsInFlight.has(draft);
-  setText(send, running && !target.original ? "Queue" : "Send");
+  send.ariaDisabled = interrupt.ariaDisabled = sending.isInFlight(draft);
+  setText(send, !running ? "Send" : target.original ? "Stop and send" : "Queue");
   setText(byId("read-only"), refusal);
-  attachments.show(draft.blocks, (block) => setBlocks(draft, without(draft.blocks, [block])));
+  showUnsent(!offered && showsUnsent ? draft.text : "");
+  attachments.show(draft.attachments, (attachment) => detach(draft, attachment));
   commands.show(listOf(state.commands ?? pool?.commands));
-  if (form.contains(focused) && !focused.checkVisibility()) focus();
+  if (form.contains(focused) && !focused.checkVisibility()) offered ? focus() : byId("unsent-text").focus();
 }
+
+export const hasDraft = () => !draft.isEmpty;
 
 /** Call this when a choice, such as the pool, makes the draft differ from a request that may have arrived. */
 export const renewKey = () => draft.renewKey();
@@ -66,71 +79,89 @@ export function focus() {
   setTimeout(() => (isFocusNew = false), SETTLE_MILLISECONDS);
 }
 
-const takesImages = () => state.pool?.promptCapabilities.image !== false;
-const without = (blocks, gone) => blocks.filter((block) => !gone.includes(block));
-
 function showDraft() {
   if (box.value !== draft.text) box.value = draft.text;
   show();
 }
 
-function setBlocks(of, blocks) {
-  of.change({ blocks });
-  show();
+function showUnsent(text) {
+  byId("unsent").hidden = !text.trim();
+  if (byId("unsent-text").value !== text) byId("unsent-text").value = text;
 }
 
 function submit(ifRunning) {
-  // The last attempt may have arrived, and the relay recognizes a retry only if its options are the same.
-  const { text, sending } = draft;
-  const options = sending?.text === text ? sending.options : { ifRunning, ...target.options() };
-  if (!draft.isEmpty) deliver({ text, options, at: Date.now() });
+  if (!draft.isEmpty && !sending.isInFlight(draft)) deliver({ text: draft.text, ifRunning });
 }
 
 async function deliver(request) {
-  const [to, from, { text, options }, { blocks }] = [target, draft, request, draft];
-  if (draftsInFlight.has(from)) return;
-  draftsInFlight.add(from);
-  from.change({ sending: request });
+  const from = draft;
+  showProblem("");
+  const sent = sending.send(from, target, request);
   show();
-  const prompt = blocks.length ? [...(text.trim() ? [{ type: "text", text }] : []), ...blocks] : text;
-  let [answer, inDoubt] = [undefined, false];
-  const isSent = await attempt(async () => {
-    try {
-      answer = await to.send(prompt, { ...options, idempotencyKey: from.key });
-    } catch (error) {
-      inDoubt = ["unreachable", "unavailable", "unexpected"].includes(error.code);
-      if (error.code !== "key_reused") throw error;
-      from.renewKey();
-      throw new Error("this had arrived before you changed it. Send it again to add it as it is now");
-    }
-  });
-  draftsInFlight.delete(from);
-  from.change({ sending: inDoubt ? { text, options } : null });
-  if (isSent) {
-    if (from.text.startsWith(text)) from.type(from.text.slice(text.length));
-    from.change({ blocks: without(from.blocks, blocks) });
-    from.renewKey();
-    if (draft === from) afterSending(answer);
+  try {
+    const { sessionId, hadArrived } = await sent;
+    if (draft === from) afterSending(sessionId);
+    if (draft === from && hadArrived) showProblem("Your earlier attempt had arrived, so nothing more was sent.");
+  } catch (error) {
+    reportFor(from, error);
   }
   showDraft();
 }
 
-/** Sending may switch to another draft. What the user has typed during the request then moves to that draft. */
-function afterSending(answer) {
+/** Sending may switch to another draft. What the user has added during the request then moves to that draft. */
+function afterSending(sessionId) {
   const left = draft;
-  target.sent?.(answer);
+  target.sent?.(sessionId);
   if (draft === left) return;
   draft.type(draft.text + left.text);
-  left.type("");
+  draft.change({ attachments: [...draft.attachments, ...left.attachments] });
+  left.discard();
+}
+
+/** An error belongs to its draft. If the user has gone to another session, it is shown when they come back. */
+function reportFor(of, error) {
+  if (of === draft) showError(error);
+  else of.error = error;
+}
+
+async function attach(file) {
+  const [to, { sessionId }, attachment] = [draft, target, uploads.attachmentOfFile(file)];
+  if (file.type.startsWith("image/") && state.pool?.promptCapabilities.image === false) {
+    return showProblem(`"${file.name}" was not attached: this agent takes no images.`);
+  }
+  to.change({ attachments: [...to.attachments, attachment] });
+  uploads.keepContent(attachment).then(() => (to.change(), show()));
+  // A file is stored in its session, so that of a new session is uploaded when the prompt is sent.
+  const block = sessionId && uploads.blockOf(attachment, sessionId, to.signal);
+  show();
+  try {
+    if (block) Object.assign(attachment, { block: await block, data: undefined });
+    to.change();
+    show();
+  } catch (error) {
+    detach(to, attachment);
+    reportFor(to, error);
+  }
+}
+
+function detach(from, attachment) {
+  const hadFocus = byId("attachments").contains(document.activeElement);
+  uploads.cancelUpload(attachment);
+  from.change({ attachments: from.attachments.filter((each) => each !== attachment) });
+  show();
+  if (hadFocus) focus();
+}
+
+function cancelEdit() {
+  if (!target.cancel) return;
+  draft.discard();
+  target.cancel();
+  focus();
 }
 
 attachments.onFiles((files) => {
-  const to = draft;
-  attempt(async () => {
-    if (!takesImages()) throw new Error("this agent takes no images");
-    const images = await Promise.all(files.map(attachments.imageBlock));
-    setBlocks(to, [...to.blocks, ...images]);
-  });
+  showProblem("");
+  files.forEach(attach);
 });
 box.oninput = () => {
   isFocusNew = false;
@@ -140,7 +171,7 @@ box.oninput = () => {
 };
 box.onkeydown = (event) => {
   if (commands.handleKey(event)) return event.preventDefault();
-  if (event.key === "Escape") target.cancel?.();
+  if (event.key === "Escape" && !event.isComposing) cancelEdit();
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
   if (!event.repeat && !isFocusNew) submit("queue");
@@ -152,4 +183,10 @@ form.onsubmit = (event) => {
 ignoreDoubleClicks(form);
 interrupt.onclick = () => submit("interrupt");
 stop.onclick = () => attempt(state.stop);
-byId("editing").querySelector("button").onclick = () => target.cancel();
+byId("editing").querySelector("button").onclick = cancelEdit;
+copyOnClick(byId("copy-unsent"), byId("unsent-text"));
+byId("discard-unsent").onclick = () => {
+  draft.discard();
+  showDraft();
+  byId("scroller").focus({ preventScroll: true });
+};

@@ -1,6 +1,7 @@
 // Draws ACP's content blocks, and a tool call's input, output and diffs.
 
 import { asText, element, link, listOf } from "./dom.js";
+import { isStoredFile, storedFile } from "./files.js";
 import "./vendor/diff.js"; // This defines the global `Diff`.
 
 export const IMAGE_TYPES = ["image/png", "image/jpeg", "image/gif", "image/webp"];
@@ -10,7 +11,7 @@ const FENCED = /(?:^|\r?\n)(`{3,})[^`\n]*\n(.*?)\r?\n\1[ \t]*(?:\r?\n|$)/s;
 
 export const isText = (block) => block?.type === "text" && typeof block.text === "string";
 
-/** Draws a block that is not text. An image is shown only if its data is in the frame, and is never fetched. */
+/** Draws a block that is not text. An image is shown only if the frame or the relay has it, never another host. */
 export function attachment(block) {
   const { type, mimeType, data } = block;
   if (type === "image" && IMAGE_TYPES.includes(mimeType) && data) {
@@ -19,6 +20,7 @@ export function attachment(block) {
       alt: "An attached image",
     });
   }
+  if (isStoredFile(block)) return storedFile(block, IMAGE_TYPES.includes(mimeType));
   if (type === "resource_link") {
     const name = link(block.uri, asText(block.title ?? block.name));
     return element("p.attachment", {}, name, " ", element("span.hint", {}, asText(block.uri)));

@@ -1,4 +1,4 @@
-// Draws the session's state around the prompt box: the agent's plan, the queued prompts and the context's use.
+// Draws the session's state around the prompt box: the plan, the branch, the queue and the context's use.
 
 import { ignoreDoubleClicks } from "./click-guard.js";
 import { asText, byId, element, joinWithDots, setChildren, setText } from "./dom.js";
@@ -35,6 +35,18 @@ function step({ content, status }) {
   );
   node.dataset.status = status;
   return node;
+}
+
+/** Says that another branch has the latest turn. `session` is its document and `canSend`, or null to say nothing. */
+export function showOlderBranch(session, showLatest) {
+  const node = byId("older-branch");
+  node.hidden = !session;
+  if (!session) return;
+  let text = `This is an older branch.${session.canSend ? " What you send continues it." : ""}`;
+  if (session.running) text = "The agent is working on another branch.";
+  if (session.pending?.length) text = "The agent is waiting for an answer on another branch.";
+  setText(node.firstElementChild, text);
+  node.lastElementChild.onclick = showLatest;
 }
 
 /** Shows the prompts that wait for the running turn. `unqueue(id)` is missing for a user who may only read. */

@@ -44,3 +44,27 @@ export function setChildren(parent, nodes) {
 export const joinWithDots = (...parts) => parts.filter(Boolean).join(" · ");
 
 export const pluralize = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+
+export const asSentence = (text) => `${text.charAt(0).toUpperCase()}${text.slice(1).replace(/\.$/, "")}.`;
+
+export function formatBytes(bytes) {
+  const [size, unit] = bytes >= 2 ** 20 ? [2 ** 20, "MiB"] : [2 ** 10, "KiB"];
+  return bytes < size ? pluralize(bytes, "byte") : `${Number((bytes / size).toFixed(1))} ${unit}`;
+}
+
+/** Not crypto.randomUUID, which a page on plain HTTP lacks. */
+export const randomId = () =>
+  Array.from(crypto.getRandomValues(new Uint8Array(16)), (byte) => byte.toString(16).padStart(2, "0")).join("");
+
+/** Makes `button` copy the text of `field`. Where the browser refuses, the text is left selected. */
+export function copyOnClick(button, field) {
+  const label = button.textContent;
+  button.onclick = async () => {
+    field.select();
+    // A page on plain HTTP has no `navigator.clipboard`.
+    const written = navigator.clipboard?.writeText(field.value).then(() => true, () => false);
+    if (!((await written) || document.execCommand("copy"))) return;
+    setText(button, "Copied");
+    setTimeout(setText, 2000, button, label);
+  };
+}

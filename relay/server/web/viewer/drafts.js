@@ -1,64 +1,66 @@
 // A draft is what the user has typed or attached and the relay has not yet accepted. It survives a reload.
 
-const PREFIX = `acp-relay draft ${location.pathname} `;
-const drafts = new Map();
+import { randomId } from "./dom.js";
+import { onePerName, slot } from "./user-storage.js";
 
-const newKey = () =>
-  Array.from(crypto.getRandomValues(new Uint8Array(16)), (byte) => byte.toString(16).padStart(2, "0")).join("");
-
-export function draftNamed(name) {
-  if (!drafts.has(name)) drafts.set(name, new Draft(PREFIX + name));
-  return drafts.get(name);
-}
-
-export function forgetDrafts() {
-  drafts.clear();
-  for (const name of Object.keys(sessionStorage)) if (name.startsWith(PREFIX)) sessionStorage.removeItem(name);
-}
+export const draftNamed = onePerName((name) => new Draft(name));
 
 class Draft {
-  #name;
-  /** Content blocks besides the text. */
-  blocks = [];
+  #text;
+  #rest;
+  /** As uploads.js describes them. */
+  attachments = [];
+  /** The last turn of the branch that the draft was written under. */
+  branch = null;
   /** The idempotency key. A prompt that seemed to fail may have arrived, so it stays until one is confirmed. */
-  key = newKey();
-  /** The last request that was not confirmed. If it has a time `at`, it was in flight when the page was left. */
+  key = randomId();
+  /** What has been sent with that key, as sending.js records it. */
+  tried = null;
+  /** The request that is in flight, or was when the page was left. */
   sending = null;
+  /** Why it was not sent, if that came to light while the user was in another session. */
+  error = null;
 
   constructor(name) {
-    this.#name = name;
-    this.text = sessionStorage.getItem(name) ?? "";
-    Object.assign(this, JSON.parse(sessionStorage.getItem(`${name} rest`)));
+    [this.#text, this.#rest] = [slot(`text ${name}`), slot(`draft ${name}`)];
+    this.text = this.#text.read() ?? "";
+    Object.assign(this, this.#rest.read());
+  }
+
+  /** It aborts when another user takes over the tab. */
+  get signal() {
+    return this.#text.signal;
   }
 
   get isEmpty() {
-    return !this.text.trim() && !this.blocks.length;
+    return !this.text.trim() && !this.attachments.length;
   }
 
-  /** The text is stored apart from the images, which are too large to write again at every keystroke. */
+  /** The text is stored apart from the attachments, which are too large to write again at every keystroke. */
   type(text) {
     this.text = text;
-    store(this.#name, text);
+    this.#text.write(text || null);
   }
 
-  change(fields) {
-    const { blocks, key, sending } = Object.assign(this, fields);
-    const rest = `${this.#name} rest`;
-    if (this.isEmpty) sessionStorage.removeItem(rest);
-    else store(rest, JSON.stringify({ blocks, key, sending })) || store(rest, JSON.stringify({ key }));
+  change(fields = {}) {
+    const { attachments, branch, key, tried, sending } = Object.assign(this, fields);
+    const rest = { attachments, branch, key, tried, sending };
+    if (this.#rest.write(this.isEmpty ? null : rest)) return;
+    this.#rest.write({ ...rest, attachments: attachments.map(withoutContent) });
   }
 
   renewKey() {
-    this.change({ key: newKey(), sending: null });
+    this.change({ key: randomId(), tried: null, sending: null });
+  }
+
+  discard() {
+    this.type("");
+    this.attachments = [];
+    this.renewKey();
   }
 }
 
-/** A browser has room for a few megabytes. What does not fit lasts only as long as the page. */
-function store(name, value) {
-  try {
-    sessionStorage.setItem(name, value);
-    return true;
-  } catch {
-    return false;
-  }
+/** Content that does not fit lasts only as long as the page. The name stays, so that the user is asked for it. */
+function withoutContent({ data, block, ...described }) {
+  return block?.type === "resource_link" ? { ...described, block } : described;
 }

@@ -8,6 +8,7 @@ const INPUT_TYPES = new Map([
   ["date", "date"],
 ]);
 
+/** Returns the form as `node`, and `entered()`, which gives its values once the user has changed any. */
 export function form(schema, answer) {
   const required = listOf(schema?.required);
   const fields = Object.entries(schema?.properties ?? {}).map(([name, property]) => ({
@@ -18,10 +19,16 @@ export function form(schema, answer) {
   function check() {
     for (const { input, property, read } of fields) input.setCustomValidity(validationMessage(read(), property));
   }
+  let isChanged = false;
+  const values = () =>
+    Object.fromEntries(fields.map(({ name, read }) => [name, read()]).filter(([, value]) => value !== undefined));
+  function oninput() {
+    isChanged = true;
+    check();
+  }
   function onsubmit(event) {
     event.preventDefault();
-    const content = Object.fromEntries(fields.map(({ name, read }) => [name, read()]));
-    answer({ action: "accept", ...(schema && { content }) });
+    answer({ action: "accept", ...(schema && { content: values() }) });
   }
   const row = ({ name, property: { title, description }, input }) =>
     element(
@@ -38,7 +45,8 @@ export function form(schema, answer) {
   );
   const actions = element("div.actions", {}, element("button.primary", {}, "Answer"), decline);
   check();
-  return element("form", { onsubmit, oninput: check }, fields.map(row), actions);
+  const node = element("form", { onsubmit, oninput }, fields.map(row), actions);
+  return { node, entered: () => isChanged && values() };
 }
 
 /** Shows an answer, with the titles that the schema gives its fields and choices. */

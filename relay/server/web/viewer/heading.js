@@ -1,4 +1,4 @@
-// The top of the page: the title, and the dialogs that rename and delete a session.
+// The top of the page: the title, its buttons, and the dialogs that rename and delete a session.
 
 import { byId, setText } from "./dom.js";
 
@@ -9,11 +9,12 @@ byId("manage-menu").onbeforetoggle = ({ target }) => {
   target.style.right = `${innerWidth - byId("manage").getBoundingClientRect().right}px`;
 };
 
-/** `rename(title)` and `remove()` are missing where they are not allowed. */
-export function showHeading({ title, subtitle = "", rename, remove }) {
+/** `rename(title)`, `remove()` and `share()` are missing where they are not allowed. */
+export function showHeading({ title, subtitle = "", rename, remove, share }) {
   document.title = `${title} · acp-relay`;
   setText(byId("title"), title);
   setText(byId("subtitle"), subtitle);
+  Object.assign(byId("share"), { hidden: !share, onclick: share || null });
   byId("manage").hidden = !rename && !remove;
   offer(byId("rename"), renaming, rename && (() => rename(byId("new-title").value.trim() || null)));
   offer(byId("delete"), deleting, remove);

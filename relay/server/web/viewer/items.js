@@ -5,7 +5,8 @@
 
 import { ignoreDoubleClicks } from "./click-guard.js";
 import { attachment, collapsed, isText, toolContent } from "./content.js";
-import { asText, element, joinWithDots, setChildren, setText } from "./dom.js";
+import { asText, element, joinWithDots, listOf, setChildren, setText } from "./dom.js";
+import { feedbackView } from "./feedback.js";
 import { Markdown } from "./markdown.js";
 import { requestView } from "./requests.js";
 
@@ -30,7 +31,10 @@ const FAILURES = new Map([
   ["restored", "Not run"],
 ]);
 
-/** `context` has the `path` that the item lies on, and `actions`, which is null for a reader who may not write. */
+/**
+ * `context` has the `path` that the item lies on. It has `actions`, `rate(turn, given)` and
+ * `switchTo(sibling, fork)` as far as the user may use them.
+ */
 export function viewOf(item, context) {
   switch (item.type) {
     case "user":
@@ -44,25 +48,29 @@ export function viewOf(item, context) {
     case "request":
       return requestView(item.request);
     case "ending":
-      return { node: ending(item, context.path.usageOf(item)) };
+      return endingView(item, context.path.endedBy(item).usage);
     case "gap":
       return { node: gap(item) };
     case "invalid":
       return { node: notice("warning", "An entry was no frame, and was skipped", item.reason) };
     default:
-      return item.child === undefined ? { node: otherUpdate(item.update) } : childView();
+      return item.child === undefined ? { node: otherUpdate(item.update) } : childView(item.update);
   }
 }
 
-function childView() {
-  const node = element("div");
-  function view(update) {
-    const blocks = [update.content].flat();
-    if (!blocks.length || !blocks.every(isText)) return otherUpdate(update);
-    const title = String(update.sessionUpdate).startsWith("agent_thought") ? "Sub-agent, thinking" : "Sub-agent";
-    return notice("plain", title, blocks.map(({ text }) => text).join("\n\n"));
+/** What a sub-agent says or thinks is drawn as its parent's would be. sub-agents.js puts it in a card. */
+function childView({ sessionUpdate }) {
+  const isThought = sessionUpdate.startsWith("agent_thought");
+  if (!isThought && !sessionUpdate.startsWith("agent_message")) {
+    const node = element("div");
+    return { node, update: ({ update }) => setChildren(node, [otherUpdate(update)]) };
   }
-  return { node, update: ({ update }) => setChildren(node, [view(update)]) };
+  const view = isThought ? thoughtView() : agentView(element("div.said"));
+  function update({ update: { content: given } }) {
+    const content = listOf([given].flat());
+    view.update({ content, text: content.filter(isText).map(({ text }) => text).join("\n\n") });
+  }
+  return { node: view.node, update };
 }
 
 function userView() {
@@ -71,12 +79,12 @@ function userView() {
   return { node, update: ({ content }) => setChildren(node, content.map(part)) };
 }
 
-function agentView() {
-  const node = element("article.agent", { ariaLabel: "Agent" });
+function agentView(node = element("article.agent", { ariaLabel: "Agent" })) {
   const texts = [];
   const attachments = new WeakMap();
   function part(block, index) {
     if (isText(block)) return (texts[index] ??= new Markdown()).show(block.text);
+    if (typeof block !== "object") return element("p", {}, asText(block));
     if (!attachments.has(block)) attachments.set(block, attachment(block));
     return attachments.get(block);
   }
@@ -110,22 +118,38 @@ function thoughtView() {
 
 function toolView() {
   const [kind, title, status] = ["span.kind", "span.title", "span.status"].map((tag) => element(tag));
-  let hadDiff = false;
+  let [hadDiff, wasAskedAbout] = [false, false];
   function drawSummary(tool, over) {
     const state =
       over && (tool.status === "pending" || tool.status === "in_progress") ? "unfinished" : tool.status;
-    kind.textContent = joinWithDots(tool.child !== undefined && "sub-agent", tool.kind === "other" ? "tool" : tool.kind);
+    kind.textContent = tool.kind === "other" ? "tool" : tool.kind;
     title.textContent = tool.title || tool.toolCallId;
     status.textContent = STATUSES.get(state) ?? state;
     view.node.dataset.status = state;
-    if (!hadDiff && tool.content.some((part) => part.type === "diff")) view.node.open = hadDiff = true;
+    if (!hadDiff && tool.content.some((part) => part.type === "diff")) [view.node.open, hadDiff] = [!wasAskedAbout, true];
+  }
+  function setAskedAbout(isAskedAbout) {
+    if (hadDiff && isAskedAbout !== wasAskedAbout) view.node.open = !isAskedAbout;
+    wasAskedAbout = isAskedAbout;
   }
   function drawInside(tool) {
     const parts = toolContent(tool);
     return parts.length ? parts : [element("p.hint", {}, "The agent gave no details.")];
   }
   const view = collapsible("details.tool", [kind, title, status], drawSummary, drawInside);
-  return view;
+  return { ...view, setAskedAbout };
+}
+
+/** The end of a turn, with the buttons to rate that turn. */
+function endingView(item, usage) {
+  const { buttons, notes, show } = feedbackView();
+  const line = ending(item, usage);
+  const parts = item.error ? [line, buttons] : [element("div.rule", {}, buttons, line)];
+  function updateControls({ path, rate }, latest) {
+    const { turn } = path.endedBy(latest);
+    show(path.feedbackOn(turn), turn && rate && ((given) => rate(turn, given)));
+  }
+  return { node: element("div.turn-end", {}, parts, notes), updateControls };
 }
 
 function ending({ stopReason, error }, usage) {
@@ -154,11 +178,18 @@ function gap({ after, through }) {
 function otherUpdate(update) {
   const { sessionUpdate, severity, title, description } = update;
   if (sessionUpdate !== "notice") return collapsed(sessionUpdate, update);
+  if (update._meta?.relay?.reason === "retried") return retryMark(update._meta.relay.attempt, title);
   return notice(
     severity === "error" ? "danger" : severity === "warning" ? "warning" : "plain",
     asText(title),
     asText(description),
   );
+}
+
+/** What the lost attempt had left unfinished is withdrawn, so only this mark shows that there was one. */
+function retryMark(attempt, why) {
+  const name = joinWithDots("Retried", Number.isInteger(attempt) && `attempt ${attempt}`);
+  return element("p.retried", { role: "note" }, element("strong", {}, name), " ", element("span", {}, asText(why)));
 }
 
 function notice(tone, title, text) {
@@ -189,7 +220,7 @@ function promptView(message) {
     function offer(arrow, sibling) {
       // While a turn runs, the page stays on that turn's branch.
       arrow.disabled = !sibling || path.conversation.running;
-      arrow.onclick = () => switchTo(sibling);
+      arrow.onclick = () => switchTo(sibling, turn);
     }
     edit.hidden = regenerate.hidden = !actions;
     edit.onclick = () => actions.edit(turn, parent, item);

@@ -1,22 +1,27 @@
 // The viewer's entry point. It opens the session that the address names, or else the page for a new session.
 
-import { onToken } from "./access.js";
 import { byId } from "./dom.js";
+import { watchHealth } from "./health.js";
 import { queryParameter } from "./page.js";
 import * as pools from "./pools.js";
-import { watchHealth } from "./problems.js";
 import * as rawStream from "./raw-stream.js";
+import { clearSearch } from "./search.js";
 import { OpenSession } from "./session.js";
 import * as sessionList from "./session-list.js";
-import "./sidebar.js";
+import { isShare } from "./sharing.js";
+import { showSearch } from "./sidebar.js";
+import { onToken } from "./sign-in.js";
 import { Welcome } from "./welcome.js";
 
 let page = null;
-let wantsRawStream = matchMedia("(min-width: 1100px)").matches;
+// The visitor of a shared link has come for the conversation.
+let wantsRawStream =
+  matchMedia("(min-width: 1100px)").matches && !isShare({ sessionId: queryParameter("session"), closed: true });
 
 function show() {
   const sessionId = queryParameter("session");
   page?.close();
+  showSearch();
   sessionList.watch(sessionId);
   page = sessionId ? new OpenSession(sessionId, navigate) : new Welcome(navigate);
   byId("welcome").hidden = Boolean(sessionId);
@@ -54,10 +59,13 @@ byId("skip").onclick = () => byId(queryParameter("session") ? "scroller" : "prom
 matchMedia("(max-width: 760px)").onchange = () => setMenu(false);
 addEventListener("keydown", ({ key }) => key === "Escape" && setMenu(false));
 addEventListener("popstate", show);
-onToken((renewed) => {
+onToken((isRenewal) => {
+  // A token with other claims may cover less, so nothing that the last one has read stays.
+  if (!isRenewal) for (const clear of [pools.clear, sessionList.clear, clearSearch]) clear();
   pools.load();
-  if (renewed) page.resume();
+  showSearch(true);
+  if (isRenewal) page.resume();
   else show();
-  watchHealth();
+  watchHealth(() => page.followedSession);
   sessionList.follow();
 });

@@ -1,21 +1,38 @@
-// Shows what has gone wrong: why the user's last action failed, and whether the relay is down.
+// Says why the user's last action failed.
 
-import { describeError, probeRelay } from "./access.js";
-import { byId, setText } from "./dom.js";
-import { sleep } from "./pacing.js";
-import { emit, on } from "./page.js";
+import { asSentence, byId, setText } from "./dom.js";
+import { on } from "./page.js";
+import { showRefusal } from "./sign-in.js";
 
-const PAUSE_MILLISECONDS = 2000;
-const TIMEOUT_MILLISECONDS = 4000;
-const OUTAGE = "The relay or its Redis is not answering. This page will catch up by itself.";
+const OUTAGE_CODES = ["unreachable", "unavailable", "unexpected"];
+const SENTENCES = new Map([
+  ["unreachable", "The relay cannot be reached."],
+  ["not_pending", "Your answer came too late: that request had already been answered or withdrawn."],
+  ["not_queued", "That prompt was no longer in the queue: it had already started, or been removed."],
+]);
 
-export let isRelayDown = false;
-let lastWatcher = 0;
+let endsWithOutage = false;
 
-/** The text stays until the next action, or until an outage ends. */
-export const showProblem = (text) => setText(byId("problem"), text);
+/** The text stays until the user's next action. */
+export function showProblem(text) {
+  endsWithOutage = false;
+  setText(byId("problem"), text);
+}
 
-on("recovery", () => showProblem(""));
+/** An error that an outage has caused goes when the outage ends. */
+export function showError(error) {
+  if (error.name === "AbortError") return;
+  showProblem(describeError(error));
+  endsWithOutage = OUTAGE_CODES.includes(error.code);
+}
+
+on("recovery", () => endsWithOutage && showProblem(""));
+
+/** Returns an error's text for the user. If a new token would fix the error, this also asks for one. */
+export function describeError(error) {
+  if (error.code === "unauthorized") showRefusal(error);
+  return SENTENCES.get(error.code) ?? asSentence(error.message);
+}
 
 /** Runs one of the user's actions and shows its error, if there is one. Resolves to whether it worked. */
 export async function attempt(action) {
@@ -24,28 +41,7 @@ export async function attempt(action) {
     await action();
     return true;
   } catch (error) {
-    // Someone else was quicker, and the stream is about to show it.
-    if (["not_pending", "not_queued", "turn_ended"].includes(error.code)) return true;
-    if (error.name !== "AbortError") showProblem(describeError(error));
+    showError(error);
     return false;
-  }
-}
-
-/**
- * Polls the relay to notice an outage. A stream cannot show one: it sends heartbeats while it waits for Redis,
- * and a frozen relay is merely silent. Calling this again replaces the earlier loop.
- */
-export async function watchHealth() {
-  for (const mine = ++lastWatcher; mine === lastWatcher; ) {
-    await sleep(PAUSE_MILLISECONDS);
-    if (document.hidden) continue;
-    const response = await probeRelay(AbortSignal.timeout(TIMEOUT_MILLISECONDS)).catch(() => null);
-    const wasDown = isRelayDown;
-    isRelayDown = !response || response.status >= 500;
-    setText(byId("outage"), isRelayDown ? OUTAGE : "");
-    if (isRelayDown !== wasDown) emit();
-    if (wasDown && !isRelayDown) emit("recovery");
-    if (response?.ok) emit("healthy");
-    if (response?.status === 401 || response?.status === 403) return; // A new token starts the loop again.
   }
 }

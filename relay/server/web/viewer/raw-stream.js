@@ -12,8 +12,10 @@ const pin = new ScrollPin(byId("wire-scroller"));
 let unshown = [];
 let frames = 0;
 let resumes = 0;
-let isBroken = false;
-let resumedAt = null;
+/** Why the stream was last disconnected, until it is live again. */
+let breakNote = "";
+let resumeNote = "";
+let lastEventId = null;
 
 const draw = throttled(() => {
   setText(byId("wire-count"), joinWithDots(pluralize(frames, "frame"), resumes && pluralize(resumes, "resume")));
@@ -33,8 +35,7 @@ export function setOpen(open) {
 
 export function clear() {
   rows.replaceChildren();
-  [unshown, frames, resumes, isBroken, resumedAt] = [[], 0, 0, false, null];
-  summarize("", "Cut the connection during an answer to watch it resume.");
+  [unshown, frames, resumes, breakNote, resumeNote] = [[], 0, 0, "", ""];
   pin.toEnd();
   draw();
 }
@@ -42,7 +43,10 @@ export function clear() {
 /** Adds a row for an event or a comment, as the client's `trace` option reports it. */
 export function add(part) {
   if (part.data !== undefined && !part.event) frames++;
-  if (part.event === "live" && resumedAt) summarize("good", `Resumed with Last-Event-ID: ${resumedAt}`);
+  if (part.event === "live" && breakNote) {
+    resumes++;
+    [breakNote, resumeNote] = ["", lastEventId ? `Resumed with Last-Event-ID: ${lastEventId}` : "Resumed"];
+  }
   if (unshown.push(part) > MAX_ROWS) unshown.shift();
   draw();
 }
@@ -52,21 +56,22 @@ export function addTurns({ turns, offset }) {
 }
 
 export function addConnection({ state, cursor, reason, delay }) {
-  if (state === "open") [resumes, isBroken] = [resumes + Number(isBroken), false];
   if (state === "connecting") {
-    resumedAt = isBroken && cursor;
+    lastEventId = cursor;
     add({ tone: "good", note: cursor ? `GET events, Last-Event-ID: ${cursor}` : "GET events" });
   }
   if (state === "waiting") {
-    isBroken = true;
-    const note = `Disconnected: ${reason}. Next try in ${(delay / 1000).toFixed(1)} s.`;
-    summarize("danger", note);
-    add({ tone: "danger", note });
+    breakNote = `Disconnected: ${reason}. Next try in ${(delay / 1000).toFixed(1)} s.`;
+    add({ tone: "danger", note: breakNote });
   }
 }
 
-function summarize(tone, text) {
-  byId("wire-resume").className = tone;
+/** Explains the status of the session's stream. It takes that status as given, so the two never disagree. */
+export function showStatus({ tone, label }) {
+  let text = label;
+  if (tone === "good") text = resumeNote || "Cut the connection during an answer to watch it resume.";
+  if (tone === "danger") text = breakNote || "Disconnected: the relay is not answering.";
+  byId("wire-resume").className = tone === "danger" || (tone === "good" && resumeNote) ? tone : "";
   setText(byId("wire-resume"), text);
 }
 

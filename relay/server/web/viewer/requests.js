@@ -14,8 +14,10 @@ const ACTIONS = new Map([
 
 export function requestView({ id, method, params }) {
   let reply;
+  let lastAnswer;
   async function answer(result) {
     if (!mayAnswer()) return;
+    lastAnswer = result;
     controls.disabled = true;
     controls.disabled = await reply(id, result);
   }
@@ -26,7 +28,8 @@ export function requestView({ id, method, params }) {
   const waiting = element("p.hint", {}, "Waiting for an answer from someone else.");
   const mayAnswer = guardButtons(controls);
   const [title, outcome] = [element("span.title"), element("span.outcome")];
-  const head = element("header", {}, element("span.name", {}, ask.name), title, outcome);
+  const asker = params?._meta?.relay?.child === true && element("span.kind", {}, "sub-agent");
+  const head = element("header", {}, element("span.name", {}, ask.name), asker, title, outcome);
   const node = element("section.request", { ariaLabel: ask.name });
   let shown = [];
   function updateControls({ path, actions }, item) {
@@ -34,18 +37,20 @@ export function requestView({ id, method, params }) {
     if (!open && shown[0] === item) return;
     reply = actions?.reply;
     const tool = path.toolBefore(item, ask.toolCallId);
-    const state = [item, reply, tool, path.endsWith(tool)];
+    const state = [item, reply, tool];
     if (state.every((part, index) => part === shown[index])) return;
-    shown = state;
-    const about = ask.about(tool, path.endsWith(tool));
+    [shown, view.tool] = [state, tool];
+    const about = ask.about(tool);
     const by = asText(result?._meta?.relay?.sub);
     title.textContent = about.title;
     outcome.textContent = open ? "" : joinWithDots(result ? ask.outcome(result) : "Not answered", by);
     node.classList.toggle("open", open);
     setChildren(controls, [(reply && ask.controls) || waiting]);
-    setChildren(node, [head, ...(open ? [...about.details, controls] : (ask.answers?.(result) ?? []))]);
+    setChildren(node, [head, ...(open ? [...about.details, controls] : (ask.answers?.(result, lastAnswer) ?? []))]);
   }
-  return { node, updateControls };
+  /** `tool` is the call that the request is about, if that is known. */
+  const view = { node, updateControls, tool: undefined };
+  return view;
 }
 
 /** In ACP v2 a request's subject may also be a command, of an unknown type, or absent. */
@@ -57,16 +62,13 @@ function toolCallIn(toolCall, subject) {
 
 function permission({ toolCall, subject, title, description, options }, answer) {
   const asked = toolCallIn(toolCall, subject);
-  // A request may give only its tool call's id, so the rest comes from the `known` call. If that call is the
-  // last item on the page, its diffs are already in view and are not repeated.
-  function about(known, isLast) {
+  // A request may give only its tool call's id, so the rest comes from the `known` call.
+  function about(known) {
     const given = Object.entries(asked).filter(([, value]) => value != null);
     const tool = { ...known, ...Object.fromEntries(given) };
-    const shown = isLast ? known.content.filter(({ type }) => type === "diff").map(asText) : [];
-    const content = listOf(tool.content).filter((part) => !shown.includes(asText(part)));
     return {
       title: asText(title ?? (tool.title || tool.toolCallId)),
-      details: [...(description ? [markdown(asText(description))] : []), ...toolContent({ ...tool, content })],
+      details: [...(description ? [markdown(asText(description))] : []), ...toolContent(tool)],
     };
   }
   const offered = listOf(options);
@@ -94,11 +96,20 @@ function elicitation({ message, url, requestedSchema }, answer) {
   const [title] = text.split("\n", 1);
   const rest = text.slice(title.length).trim();
   const details = [rest && markdown(rest), url && element("p", {}, link(url, asText(url)))].filter(Boolean);
+  const { node, entered } = form(requestedSchema, answer);
+  /** If the request has closed without the user's answer, what they had entered stays, so that they can copy it. */
+  function answers(result, own) {
+    const counted = result?.content ? [filledIn(requestedSchema, result.content)] : [];
+    const isOwn = own && own.action === result?.action && asText(own.content) === asText(result.content);
+    if (isOwn || !entered()) return counted;
+    const note = element("p.problem", {}, "This question closed before your answer arrived. You had entered:");
+    return [...counted, element("div.unsent", {}, note, filledIn(requestedSchema, entered()))];
+  }
   return {
     name: "Question",
     about: () => ({ title, details }),
-    controls: form(requestedSchema, answer),
-    answers: (result) => (result?.content ? [filledIn(requestedSchema, result.content)] : []),
+    controls: node,
+    answers,
     outcome: ({ action }) => ACTIONS.get(action) ?? "Cancelled",
   };
 }

@@ -1,7 +1,8 @@
 // Holds the documents of the listed sessions and of the open one, and keeps them current from the list's stream.
 
-import { describeError, relay } from "./access.js";
+import { relay } from "./access.js";
 import { emit, on } from "./page.js";
+import { describeError } from "./problems.js";
 
 const PAGE = 50;
 
@@ -20,7 +21,13 @@ const tabs = new BroadcastChannel("acp-relay list");
 tabs.onmessage = () => streaming.abort();
 addEventListener("focus", () => streaming.signal.aborted && follow());
 on("healthy", () => (!isLive || list.problem) && !changesDuringRead && read());
-on("recovery", () => streaming.signal.aborted || follow());
+on("recovery", () => (streaming.signal.aborted ? read() : follow()));
+
+/** Forgets what an earlier token has listed. */
+export function clear() {
+  Object.assign(list, { pages: 1, sessions: [], hasMore: false, loaded: false, problem: "" });
+  emit();
+}
 
 export function watch(sessionId) {
   watched = { sessionId, document: null, removed: false };
@@ -39,6 +46,7 @@ export async function follow() {
   tabs.postMessage("mine");
   try {
     for await (const event of relay.followSessions({ signal })) {
+      if (signal.aborted) return;
       if (event.type === "connection") isLive = false;
       if (event.type === "live" || event.type === "reset") {
         isLive = true;
@@ -62,6 +70,7 @@ export function applyChange(sessionId, document) {
   sessions.sort((one, other) => other.updatedAt.localeCompare(one.updatedAt));
   list.sessions = sessions.slice(0, list.pages * PAGE);
   list.hasMore ||= sessions.length > list.sessions.length;
+  emit("session", { sessionId, document });
   emit();
 }
 

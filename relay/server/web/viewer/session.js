@@ -2,72 +2,99 @@
 
 import { emptyConversation } from "../client.js";
 import { allowed, relay } from "./access.js";
+import { choicesOfSession } from "./choices.js";
 import * as composer from "./composer.js";
-import { showContextUsage, showPlan, showQueue } from "./dock.js";
+import { showContextUsage, showOlderBranch, showPlan, showQueue } from "./dock.js";
 import { asText, byId, joinWithDots, setText } from "./dom.js";
+import { draftNamed } from "./drafts.js";
 import { showHeading } from "./heading.js";
+import { Navigation, viewInAddress } from "./navigation.js";
+import { showOptions } from "./options.js";
 import { throttled } from "./pacing.js";
 import { addressOf, on } from "./page.js";
-import { poolNamed, showOptions } from "./pools.js";
-import { attempt, isRelayDown, showProblem } from "./problems.js";
+import { poolNamed } from "./pools.js";
+import { attempt, showProblem } from "./problems.js";
+import { Prompter } from "./prompter.js";
 import * as rawStream from "./raw-stream.js";
 import * as sessionList from "./session-list.js";
 import { SessionStream } from "./session-stream.js";
+import { isShare, mayShare, openSharing } from "./sharing.js";
 import * as transcript from "./transcript.js";
 
 const CUT_MILLISECONDS = 2000;
-const OUTAGE = { tone: "danger", label: "Reconnecting" };
+const UNSAVED = "Your choice is not stored yet. It will be stored before your next message.";
+const SHARE_ENDS = new Map([
+  ["closed", "This is a shared copy of a chat. It cannot be continued."],
+  ["deleted", "This link has been revoked."],
+]);
 
 export class OpenSession {
   #id;
   #navigate;
   #stream;
+  #prompter;
+  #navigation;
   #open = new AbortController();
-  #drawSoon = throttled(() => this.#draw());
+  #drawSoon = throttled(() => this.#navigation.redraw());
 
   constructor(sessionId, navigate) {
     [this.#id, this.#navigate] = [sessionId, navigate];
     transcript.clear();
     rawStream.clear();
-    this.#stream = new SessionStream(sessionId, this.#drawSoon, this.#open.signal);
-    if (history.state?.edit) this.#actions.edit(...history.state.edit);
+    const edit = history.state?.edit;
+    const isEditing = edit && !draftNamed(`${sessionId} ${edit.turn}`).isEmpty;
+    const draft = draftNamed(sessionId);
+    this.#stream = new SessionStream(sessionId, viewInAddress(isEditing || draft.isEmpty ? null : draft.branch), {
+      onChange: this.#drawSoon,
+      // A draft was written for the branch that is shown, so somebody else's prompt does not move the page.
+      leavesBranchFor: (event) => this.#prompter.wants(event) ?? !composer.hasDraft(),
+      signal: this.#open.signal,
+    });
+    this.#prompter = new Prompter(sessionId, this.#stream);
+    this.#navigation = new Navigation(this.#stream, () => this.#draw(), this.#open.signal);
+    if (isEditing) this.#actions.edit(edit.turn, edit.parent, { text: "", content: [] });
     else this.#compose();
     byId("cut").onclick = () => this.#stream.cut(CUT_MILLISECONDS);
-    byId("earlier").onclick = () => this.#loadEarlier();
     on("change", this.#drawSoon, this.#open.signal);
+    on("recovery", () => this.#choices.areUnsaved && attempt(() => this.#choices.save()), this.#open.signal);
     this.#draw();
+  }
+
+  /** The session, while its stream is being followed. */
+  get followedSession() {
+    return this.#stream.path && !this.#stream.end ? this.#id : null;
   }
 
   close() {
     this.#open.abort();
   }
 
-  /** Called when the same user has entered a new token. */
+  /** Called when the user has renewed the token. */
   resume() {
     showProblem("");
     this.#stream.resume();
   }
 
-  #compose() {
-    history.replaceState(null, "");
-    composer.setTarget({
-      name: this.#id,
-      // Without a parent, the prompt would follow the latest turn, which is on another branch.
-      options: () => (this.#stream.path?.isOnOlderBranch ? { parent: this.#stream.path.lastTurn } : {}),
-      send: this.#prompt,
-    });
+  get #choices() {
+    return choicesOfSession(this.#id);
   }
 
-  #prompt = async (prompt, options) => {
-    const { path } = this.#stream;
-    transcript.toEnd();
-    await relay.prompt(this.#id, prompt, options);
-    // This branch is now the latest, even before the stream has shown the prompt.
-    if (path) path.isOnOlderBranch = false;
+  #setTarget(fields) {
+    const { options, prepare } = this.#prompter;
+    const prompt = (_, ...request) => this.#prompt(...request);
+    composer.setTarget({ name: this.#id, sessionId: this.#id, options, prepare, prompt, ...fields });
+    this.#drawSoon();
+  }
+
+  #compose = () => {
+    history.replaceState(null, "");
+    this.#setTarget({});
   };
 
-  #update = (patch) =>
-    attempt(async () => sessionList.applyChange(this.#id, await relay.updateSession(this.#id, patch)));
+  #prompt(prompt, options) {
+    this.#navigation.showEnd();
+    return this.#prompter.prompt(prompt, options);
+  }
 
   #actions = {
     reply: (id, result) => {
@@ -76,25 +103,44 @@ export class OpenSession {
       return attempt(() => relay.reply(this.#id, id, result));
     },
     edit: (turn, parent, original) => {
-      const [name, back] = [`${this.#id} ${turn}`, () => this.#compose()];
-      const options = () => ({ parent, ifRunning: "interrupt" });
       // After a reload, this continues the edit with its draft.
-      history.replaceState({ edit: [turn, parent, { text: "", content: [] }] }, "");
-      composer.setTarget({ name, original, options, send: this.#prompt, sent: back, cancel: back });
+      history.replaceState({ edit: { turn, parent } }, "");
+      const options = () => ({ parent, ifRunning: "interrupt" });
+      this.#setTarget({ name: `${this.#id} ${turn}`, original, options, sent: this.#compose, cancel: this.#compose });
       composer.focus();
     },
     regenerate: (parent, prompt) => {
       composer.focus();
-      attempt(() => this.#prompt(prompt, { parent, ifRunning: "interrupt" }));
+      const options = { parent, ifRunning: "interrupt", signal: this.#choices.signal };
+      attempt(() => this.#prompter.prepare().then(() => this.#prompt(prompt, options)));
     },
-    unqueue: (queued) => attempt(() => relay.unqueue(this.#id, queued)),
-    rename: (title) => this.#update({ title }),
+    unqueue: (queued) => attempt(() => this.#prompter.unqueue(queued)),
   };
 
-  #switchTo = (leaf) => {
-    byId("scroller").focus({ preventScroll: true });
-    this.#stream.switchTo(leaf);
+  #stop = (turn) =>
+    relay.cancel(this.#id, { turn }).catch((error) => {
+      if (error.code !== "turn_ended") throw error; // That is what the user wanted.
+    });
+
+  #choose = (id, value) => {
+    this.#choices.set(id, value);
+    attempt(() => this.#choices.save());
   };
+
+  /** Without `given`, this takes the user's feedback back. */
+  #rate = (turn, given) =>
+    attempt(async () => {
+      const subject = allowed().subject || null;
+      if (given) await relay.giveFeedback(this.#id, turn, given.rating, { comment: given.comment });
+      else await relay.removeFeedback(this.#id, turn);
+      this.#stream.path?.setFeedback(turn, subject, given);
+      this.#navigation.redraw();
+    });
+
+  #rename = (title) =>
+    attempt(async () => sessionList.applyChange(this.#id, await relay.updateSession(this.#id, { title })));
+
+  #share = () => openSharing(this.#id, this.#stream.path.lastTurn, this.#open.signal);
 
   #delete = () =>
     attempt(async () => {
@@ -103,56 +149,64 @@ export class OpenSession {
       if (!this.#open.signal.aborted) this.#navigate(addressOf(null));
     });
 
-  async #loadEarlier() {
-    const button = byId("earlier");
-    if (button.ariaDisabled === "true") return;
-    button.ariaDisabled = true;
-    await attempt(() => this.#stream.path.loadMore(this.#open.signal));
-    button.ariaDisabled = false;
-    transcript.keepingPlace(() => this.#draw());
-  }
+  #switchTo = (sibling, fork) => {
+    this.#prompter.notePick();
+    this.#navigation.switchTo(sibling, fork);
+  };
 
   #draw() {
-    if (this.#open.signal.aborted) return;
     // A closed session's stream has ended, so only the list shows that the session has been deleted.
     if (sessionList.watched.removed && this.#stream.end?.code === "closed") this.#stream.finish("deleted");
-    const { path, end, isMissing, wasReset } = this.#stream;
+    const { path, end, isMissing, warning, status } = this.#stream;
     const { plan, info, running, pending, turn } = path?.conversation ?? emptyConversation;
-    const { title, agent, config = {}, queued = [] } = sessionList.watched.document ?? {};
+    const session = sessionList.watched.document ?? {};
+    const { title, agent, config, queued = [] } = session;
     const refusal = this.#refusal();
     // An expired token does not hide the controls, because the user can keep typing and enter a new one.
-    const isOver = isMissing || (end && end.code !== "unauthorized");
+    const isOver = isMissing || this.#isShare || (end && end.code !== "unauthorized");
     const actions = refusal || isOver ? null : this.#actions;
-    const exists = path && (!isOver || end?.code === "closed");
+    const exists = path && (!end || ["closed", "unauthorized"].includes(end.code));
+    const mayWrite = exists && !refusal;
+    const isOnOlderBranch = exists && !path.isLatest;
     const name = title?.trim() || asText(info.session_info_update?.title);
     showHeading({
       title: name || this.#id,
-      subtitle: joinWithDots(name && this.#id, agent),
-      rename: exists && !refusal && this.#actions.rename,
+      subtitle: this.#isShare ? "Shared copy" : joinWithDots(name && this.#id, agent),
+      rename: mayWrite && this.#rename,
       remove: exists && allowed().delete && this.#delete,
+      share: mayWrite && path.lastTurn && mayShare(this.#id) && this.#share,
     });
-    const { tone, label } = isRelayDown && !end ? OUTAGE : this.#stream.connection;
-    setText(byId("connection"), label);
-    byId("connection").className = `pill ${tone}`;
-    setText(byId("banner"), wasReset ? "The log no longer matched this page, so it was read again." : "");
+    setText(byId("connection"), status.label);
+    byId("connection").className = `pill ${status.tone}`;
+    rawStream.showStatus(status);
+    setText(byId("banner"), warning);
     setText(byId("activity"), this.#activity());
     byId("scroller").dataset.state =
-      tone !== "good" ? "" : pending.length ? "asking" : running ? "running" : "idle";
+      status.tone !== "good" ? "" : pending.length ? "asking" : running ? "running" : "idle";
     byId("cut").disabled = Boolean(end);
-    byId("earlier").hidden = !exists || !path.hasMore;
-    if (path) transcript.showItems(path.itemsToDraw, { path, actions, switchTo: exists && this.#switchTo });
+    byId("earlier").hidden = !exists || !path.hasEarlier;
+    const rate = mayWrite && !this.#isShare && this.#rate;
+    transcript.showItems(path?.itemsToDraw ?? [], { path, actions, rate, switchTo: exists && this.#switchTo });
     showPlan(plan, running);
+    showOlderBranch(isOnOlderBranch && { ...session, canSend: Boolean(actions) }, () => this.#switchTo());
     showQueue(isOver ? [] : queued, actions?.unqueue);
-    showOptions(poolNamed(agent), config, (id, value) => this.#update({ config: { [id]: value } }));
+    const { values, areUnsaved } = this.#choices;
+    showOptions(poolNamed(agent), { ...config, ...values }, this.#choose, areUnsaved ? UNSAVED : "");
     showContextUsage(info.usage_update);
     composer.show({
       offered: Boolean(actions),
       refusal: isOver ? "" : refusal,
-      running,
-      stop: () => relay.cancel(this.#id, { turn }),
+      showsUnsent: end?.code !== "forbidden",
+      branch: path?.lastTurn,
+      running: isOnOlderBranch ? session.running : running,
+      stop: () => this.#stop(isOnOlderBranch ? session.turn : turn),
       pool: poolNamed(agent),
       commands: info.available_commands_update?.availableCommands,
     });
+  }
+
+  get #isShare() {
+    return isShare(sessionList.watched.document ?? { sessionId: this.#id, closed: true });
   }
 
   #refusal() {
@@ -163,12 +217,12 @@ export class OpenSession {
   }
 
   #activity() {
-    const { path, end, loadError, connection, isMissing, isStopping } = this.#stream;
-    if (end) return end.text;
-    if (isRelayDown) return "Waiting for the relay";
+    const { path, end, loadError, status, isMissing, isStopping } = this.#stream;
+    if (end) return (this.#isShare && SHARE_ENDS.get(end.code)) || end.text;
+    if (loadError) return loadError;
+    if (status.tone === "danger") return "Waiting for the relay";
     if (isMissing) return "This session does not exist yet. It will appear here with its first frame.";
-    if (loadError || !path) return loadError || "Loading";
-    if (connection.tone === "danger") return "Waiting for the relay";
+    if (!path) return "Loading";
     const { items, running, pending } = path.conversation;
     if (isStopping) return "Stopping";
     if (pending.length) return "The agent is waiting for an answer";
