@@ -3,9 +3,11 @@
 import asyncio
 import re
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 from relay.agents.publishing.turn import Turn
 from relay.agents.workers.prompted_turn import PromptedTurn
+from relay.protocol import frames
 
 POOL = "demo"
 
@@ -38,11 +40,9 @@ The file `chat.js` reads with `after=now`, so after a reload it would miss all t
 ```js
 {_CLIENT}```
 
-I would like to change that. The question is a frame too, so:
-
-- it is still open after a reload;
-- any tab can answer it, and the *first* answer wins.
+I would like to change that. My question outlasts a reload, and the *first* tab to answer wins.
 """
+_FINDING = "Only this one reader skips the history, so one line has to change."
 _VERDICTS = {
     True: "Done. In a real project, `chat.js` would now replay the conversation and then follow it live.",
     False: "Understood. I have left `chat.js` as it was.",
@@ -69,6 +69,7 @@ async def answer(turn: PromptedTurn) -> None:
         await _plan(turn, done=1)
         await _stream_words(turn.text, _EXPLANATION)
         await _plan(turn, done=2)
+        await _delegate(turn)
         allowed = await _edit(turn)
         await _plan(turn, done=3)
         await _stream_words(turn.text, _VERDICTS[allowed])
@@ -90,6 +91,29 @@ async def _read(turn: Turn, file: str) -> None:
         await asyncio.sleep(_TOOL_SECONDS)
     finally:  # A stopped turn must not leave its tool running.
         await _set_tool_status(turn, call["toolCallId"], "completed")
+
+
+async def _delegate(turn: Turn) -> None:
+    """Play a sub-agent, which has a session of its own inside this one."""
+    child = f"reviewer-{turn.id}"
+
+    async def announce(**state: str) -> None:
+        described = {"sessionId": child, "title": "Review the other readers", "state": state}
+        await turn.update({"sessionUpdate": "subagent_update", **described})
+
+    async def update(kind: str, /, **fields: Any) -> None:
+        await turn.send(frames.update(child, {"sessionUpdate": kind, **fields}))
+
+    async def say(text: str) -> None:
+        await update("agent_message_chunk", content={"type": "text", "text": text})
+
+    await announce(state="running")
+    call = {"toolCallId": "search", "title": "Search for after=now", "kind": "search"}
+    await update("tool_call", **call, status="in_progress")
+    await asyncio.sleep(_TOOL_SECONDS)
+    await update("tool_call_update", toolCallId="search", status="completed")
+    await _stream_words(say, _FINDING)
+    await announce(state="idle", stopReason="end_turn")
 
 
 async def _edit(turn: Turn) -> bool:
