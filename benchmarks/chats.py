@@ -18,7 +18,7 @@ from benchmarks.systems import Relay, cpu_seconds
 from tests.harness.processes import RELAY, Stack, accepts, flags, free_port
 from tests.harness.tools import ROOT
 
-_PATIENCE = aiohttp.ClientTimeout(total=600)
+_PATIENCE = aiohttp.ClientTimeout(sock_read=600)
 _TURN_END = re.compile(rb'"type":"turn_end","turn":(\d+)')
 _SSE = {"Accept": "text/event-stream"}
 
