@@ -973,7 +973,7 @@ async function resumingFetch(input, init, { fetch: fetch2 = globalThis.fetch, si
       connection.abort();
       await wait(error);
       response = await connect();
-      if (!isStream(response)) throw new Error(`The answer cannot be resumed: ${response.status} ${await response.text()}`);
+      if (!isStream(response)) throw await refusal(response);
     }
   }
   async function* framesOf(reader) {

@@ -126,4 +126,4 @@ function randomKey() {
   return crypto.getRandomValues(new Uint32Array(4)).join("-");
 }
 
-export { Http, RelayError, asRelayError, backoff, isPassing, pause, randomKey, sessionPath };
+export { Http, RelayError, asRelayError, backoff, isPassing, pause, randomKey, refusal, sessionPath };

@@ -3,7 +3,7 @@
 // The relay gives the last event of each frame an id, and ends a whole response with `: done`. Events are passed
 // on only up to such a mark, so a connection can break anywhere.
 
-import { backoff, isPassing, pause, randomKey } from "./http.js";
+import { backoff, isPassing, pause, randomKey, refusal } from "./http.js";
 
 const RESUMING_ATTEMPTS = 12;
 const SILENCE_MILLISECONDS = 45_000;
@@ -62,7 +62,7 @@ async function resumingFetch(input, init, { fetch = globalThis.fetch, silence = 
       connection.abort();
       await wait(error);
       response = await connect();
-      if (!isStream(response)) throw new Error(`The answer cannot be resumed: ${response.status} ${await response.text()}`);
+      if (!isStream(response)) throw await refusal(response);
     }
   }
 
