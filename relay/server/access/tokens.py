@@ -30,7 +30,8 @@ def secrets(settings: Settings) -> list[str]:
         raise ValueError(f"--jwt-secret-file: {settings.jwt_secret_file} is empty")
     if any(len(secret.encode()) < MIN_SECRET_BYTES for secret in found):
         raise ValueError(
-            f"--jwt-secret must have {MIN_SECRET_BYTES} bytes or more; try `openssl rand -hex 32`"
+            f"--jwt-secret must have {MIN_SECRET_BYTES} bytes or more; try `openssl rand -hex 32`. "
+            "In RELAY_JWT_SECRET, a space separates two secrets"
         )
     try:
         for secret in found:
