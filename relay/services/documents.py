@@ -61,8 +61,7 @@ async def turns_document(
         )
         if feedback is not None:
             document.feedback = feedback.get(turn.id, [])
-    # An oldest turn whose start is trimmed cannot be named, and has nothing before it.
-    has_more = path and documents[0].parent and path[0].has_start
+    has_more = path and documents[0].parent
     page = {"turns": documents, "next": path[0].id if has_more else None, "offset": offset}
     return page | {"plan": conversation.plan, "info": conversation.info}
 

@@ -38,11 +38,10 @@ async def read_history(
 
 def left_out(paths: Paths, path: Sequence[FoldedTurn]) -> tuple[bool, bool]:
     """Whether the log has turns before these, and whether it has lost any of the conversation."""
-    if not path:
-        return False, False
+    if not path:  # If a trim has taken the start of the worker's own turn, nothing shows what came before.
+        return False, paths.is_trimmed
     has_gap = any(not turn.has_start or turn.has_gap for turn in path)
-    is_trimmed = paths.is_trimmed and not path[0].previous
-    return bool(paths.tree.parent(path[0].id, path[0].previous)), has_gap or is_trimmed
+    return bool(paths.tree.parent(path[0].id, path[0].previous)), has_gap
 
 
 async def load_json(slices: AsyncGenerator[bytes]) -> Any:

@@ -81,7 +81,7 @@ class Tree:
         return sorted([*unforked, *forks.children.get(parent, ())])
 
     def last_fork_between(self, earlier: int, turn: int) -> int:
-        """0 if there is none."""
+        """The last fork that comes after `earlier` and before `turn` in the log, or 0 if there is none."""
         forks = self.forks.starting_at(earlier).turns
         place = bisect_left(forks, turn)
         return forks[place - 1] if place and forks[place - 1] > earlier else 0

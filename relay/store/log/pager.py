@@ -91,11 +91,15 @@ class Pager:
         return (await self.before(before or 0))[0]
 
     async def before(self, turn: Position) -> tuple[Position, int]:
-        """The cursor before a turn, and the id of the previous turn in the log, or 0 if none is left."""
+        """The cursor before a turn, and the id of the previous turn in the log, or 0 for the first turn.
+
+        If a trim has taken all the earlier turns, the last lost offset stands in for their ids. Reading a
+        turn with that id gives only a gap.
+        """
         if last := await self._last_before(turn):
             return last.position, abs(last.turn)
         first = await self._last_before(turn + 1)  # The turn's first entry may have been trimmed too.
-        return first.prev if first else 0, 0
+        return (first.prev, int(first.prev)) if first else (0, 0)
 
     async def has_turn(self, turn: int) -> bool:
         """Whether a turn starts at that offset."""

@@ -43,15 +43,17 @@ class Paths:
         self, count: int, *, leaf: int | None = None, before: int | None = None
     ) -> list[FoldedTurn]:
         """The turns that a query of `/turns` asks for."""
-        for turn in (leaf, before):
-            if turn is not None and not await self.has_turn(turn):
-                raise refusal("unknown_turn", self.session, str(turn))
+        if leaf is not None and not await self.has_turn(leaf):
+            raise refusal("unknown_turn", self.session, str(leaf))
+        if before is not None and not (await self.has_turn(before) or await self._has_turns_before(before)):
+            raise refusal("unknown_turn", self.session, str(before))
         last = self.tree.latest_descendant(leaf) if leaf else self.tree.latest
         if not before:
             return await self.through(last, count)
         last = last if self.tree.descends(last, before) else self.tree.latest_descendant(before)
         later = await self._walk(last, ALL_TURNS, stop=before)  # These may have revised the page's turns.
-        return _revised(await self._walk(await self.parent_of(before), count, later[0]), later)
+        parent = self.tree.parent(before, later[0].previous)
+        return _revised(await self._walk(parent, count, later[0]), later)
 
     async def through(self, last: int, count: int = ALL_TURNS) -> list[FoldedTurn]:
         """Up to `count` turns that lead to `last`, including `last`, with their revisions of each other."""
@@ -62,10 +64,11 @@ class Paths:
         return _revised([*await self._walk(self.tree.parent(last.id, last.previous), ALL_TURNS, last), last])
 
     async def before(self, turn: int, count: int = ALL_TURNS) -> list[FoldedTurn]:
-        """Up to `count` turns that lead to `turn`, which is seldom read itself."""
+        """Up to `count` turns that lead to `turn`, not including it."""
         start = await self._start_of(turn)
-        if start is not self._turns.start_if_known(turn) and self._turns.is_archived(start.after):
-            # A gap may lie between the two turns. Only reading on from the archived one shows where it ends.
+        may_follow_gap = self._turns.is_archived(start.after) or (start.previous and not start.after)
+        if may_follow_gap and start is not self._turns.start_if_known(turn):
+            # The previous turn is archived or trimmed. Only reading this turn shows where a gap ends.
             start = await self._turns.read(turn)
         return _revised(await self._walk(self.tree.parent(turn, start.previous), count, start))
 
@@ -126,10 +129,14 @@ class Paths:
 
     async def _start_of(self, turn: int) -> FoldedTurn:
         """The turn, perhaps without its entries."""
-        if known := self._turns.start_if_known(turn):
-            return known
-        after, previous = await self._pager.before(turn)
-        return FoldedTurn(turn, previous, after, after)
+        return self._turns.start_if_known(turn) or await self._turns.find_start(turn)
+
+    async def _has_turns_before(self, turn: int) -> bool:
+        """For a turn whose start is gone. It can still be the oldest turn of a page, and so be its `next`."""
+        if not 0 < turn <= self.tree.latest:
+            return False
+        folded = await self.turn(turn)
+        return bool(folded.entries and self.tree.parent(turn, folded.previous))
 
     async def _first_turn(self) -> int:
         return (await self._turns.read(0)).following

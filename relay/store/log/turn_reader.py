@@ -116,21 +116,22 @@ class TurnReader:
                 self._stored.save_soon(self._session, self._tree.parent(turn, folded.previous), folded)
         return folded
 
+    async def find_start(self, turn: int) -> FoldedTurn:
+        """The turn with no entries, which says where it begins in the log and which turn is before it."""
+        after, previous = await Pager(self._reader, self._session).before(turn) if turn else (0, 0)
+        return self._with_trimmed_fork(FoldedTurn(turn, previous, after, after))
+
     async def _start_of(self, turn: int, wanted: int) -> FoldedTurn:
         """The turn's beginning from the bucket, or else the turn with no entries."""
-        start = (
-            await (await self._archived_pages()).folded_start(turn, wanted)
-            if self.is_archived(turn)
-            else None
-        )
-        if not start and (known := self.start_if_known(turn)):
-            return known
-        if not start:
-            after, previous = await Pager(self._reader, self._session).before(turn) if turn else (0, 0)
-            # If no earlier turn is left, the last lost offset stands for them. The path then has a gap.
-            start = FoldedTurn(turn, previous or (int(after) if self.is_trimmed else 0), after, after)
-        # The turns just before this one may be gone. A fork among them still says where the path goes on.
-        start.previous = self._tree.last_fork_between(start.previous, turn) or start.previous
+        if self.is_archived(turn) and (
+            start := await (await self._archived_pages()).folded_start(turn, wanted)
+        ):
+            return self._with_trimmed_fork(start)
+        return self.start_if_known(turn) or await self.find_start(turn)
+
+    def _with_trimmed_fork(self, start: FoldedTurn) -> FoldedTurn:
+        """The turns just before this one may be gone. A fork among them still says where the path goes on."""
+        start.previous = self._tree.last_fork_between(start.previous, start.id) or start.previous
         return start
 
     async def _extend(self, start: FoldedTurn, end: Position) -> FoldedTurn:

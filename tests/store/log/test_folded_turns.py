@@ -156,8 +156,9 @@ async def test_after_trims_a_path_has_all_that_is_left_of_it_and_shows_each_gap(
             elif step == "trim":
                 redis.client.xtrim(LOG, maxlen=rng.randint(1, 6), approximate=False)
         paths, left = await site.store.log.paths("s"), await offsets_left(site)
+        earlier = None
         if rng.random() < 0.5:  # A worker reads the history of its turn in this way.
-            await paths.before(paths.tree.latest, rng.choice([1, 100]))
+            earlier = await paths.before(paths.tree.latest, count := rng.choice([1, 100]))
         shown = "".join(text_of(each.entries) for each in await paths.through(paths.tree.latest))
         wanted = "".join(text_of([written[at]]) if at in left else "|" for at in paths_to[max(paths_to)])
         # A gap that has taken only another branch's turns may show too, since nothing says whose they were.
@@ -166,6 +167,14 @@ async def test_after_trims_a_path_has_all_that_is_left_of_it_and_shows_each_gap(
             for each in re.findall(r"[|]+|<\w+>", wanted)
         ]
         assert re.fullmatch("[|]*" * has_forks + "".join(parts), shown), (wanted, shown)
+
+        path = [each.id for each in await paths.through(paths.tree.latest)]
+        assert earlier is None or [each.id for each in earlier] == path[:-1][-count:]
+        if number % 13 == 0:
+            pages = [await site.turns("s", 2)]
+            while pages[0]["next"]:
+                pages.insert(0, await site.turns("s", 2, before=pages[0]["next"]))
+            assert [each["turn"] for page in pages for each in page["turns"]] == path
     for site in sites:
         await site.store.close()
 
