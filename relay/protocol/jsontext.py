@@ -225,6 +225,11 @@ def picked(members: Mapping[str, Any], *names: str) -> dict[str, Any]:
     return {name: members[name] for name in names if name in members}
 
 
+def without(members: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    """The members that have none of these names."""
+    return {name: value for name, value in members.items() if name not in names}
+
+
 def non_null(members: Mapping[str, Any], *names: str) -> dict[str, Any]:
     """The members with these names, except any that is null."""
     return {name: members[name] for name in names if members.get(name) is not None}

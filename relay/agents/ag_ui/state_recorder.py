@@ -4,7 +4,6 @@ An endpoint such as LangGraph's sends the whole state in every run. Stored as it
 log grow with the square of the turns.
 """
 
-from relay.dialects.ag_ui.differences import other_members
 from relay.dialects.ag_ui.state import State, patch_if_shorter
 from relay.protocol import frames, jsontext
 from relay.protocol.conversation.ag_ui_frames import EVENT_METHOD, STATE_METHOD
@@ -35,7 +34,7 @@ class StateRecorder:
             if patch is None:
                 self._patch_bytes = 0
                 return [frame]
-            frame = self._frame(patch=patch, event=other_members(event, "snapshot"))
+            frame = self._frame(patch=patch, event=jsontext.without(event, "type", "snapshot"))
         self._patch_bytes += len(jsontext.dumps(patch))
         return [frame, *self._whole_value_if_due()]
 

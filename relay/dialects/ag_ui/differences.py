@@ -79,7 +79,12 @@ class MessagesRecorder:
         thread.apply({"type": MESSAGES_CHANGED, "changed": bodies, **difference})
         thread.apply({"type": MESSAGES_CHANGED, "last": (last := _out_of_order(thread.messages, order))})
         keeps = {role: True for role in CLIENT_ROLES if all(each["role"] != role for each in listed)}
-        closing = {**difference, "last": last, "keeps": keeps, "event": other_members(event, "messages")}
+        closing = {
+            **difference,
+            "last": last,
+            "keeps": keeps,
+            "event": jsontext.without(event, "type", "messages"),
+        }
         return [*in_acp, *self._frames("changed", bodies, closing)]
 
     def record_input(self, messages: object) -> list[Object]:
@@ -192,10 +197,6 @@ class MessagesRecorder:
     def _update(self, message: Object, kind: str, **fields: object) -> Object:
         update = {"sessionUpdate": kind, **fields, **_HELD_ELSEWHERE}
         return update_frame(self._session, message.get("subagentRunId"), update)
-
-
-def other_members(event: Object, member_name: str) -> Object:
-    return {name: value for name, value in event.items() if name not in ("type", member_name)}
 
 
 def is_message(value: Object) -> bool:

@@ -3,6 +3,7 @@
 from relay.dialects.ag_ui.differences import MessagesRecorder, is_message
 from relay.dialects.ag_ui.requests import UserMessage
 from relay.dialects.ag_ui.spans import AG_UI_META
+from relay.dialects.chat.imports import ending_frame, prompt_frame
 from relay.protocol import frames
 from relay.protocol.conversation.items import Object, objects_in
 from relay.protocol.errors import RelayError
@@ -36,15 +37,14 @@ def frames_of(
         turns[-1].append(message)
     made: list[Object] = []
     for number, turn in enumerate(turns, 1):
-        request_id = f"import-{number}"
         if has_prompt := _is_prompt(turn[0]):
             offered = {"tools": tools} if tools and number == len(turns) else {}
-            made.append(_prompt(session, request_id, UserMessage(turn[0]), offered))
+            made.append(_prompt(session, number, UserMessage(turn[0]), offered))
         else:
             made.append(frames.running(session))
         if answer := turn[has_prompt:]:
             made += MessagesRecorder(session, 0, limits).record_added(answer)
-        made.append({"jsonrpc": "2.0", "id": request_id, "result": {"stopReason": "end_turn"}})
+        made.append(ending_frame(number))
     return made
 
 
@@ -52,15 +52,13 @@ def _is_prompt(message: Object) -> bool:
     return message["role"] == "user" and bool(message["content"] != [])
 
 
-def _prompt(session: str, request_id: str, message: UserMessage, meta: Object) -> Object:
+def _prompt(session: str, number: int, message: UserMessage, meta: Object) -> Object:
     known = {
         "messageId": message.id,
         "metadata": message.as_sent.get("metadata"),
         AG_UI_META: message.kept or None,
     }
-    relay = {name: value for name, value in known.items() if value is not None}
-    params = {"sessionId": session, "prompt": message.blocks, "_meta": meta | {"relay": relay}}
-    return {"jsonrpc": "2.0", "id": request_id, "method": "session/prompt", "params": params}
+    return prompt_frame(session, number, message.blocks, known, meta)
 
 
 def _fault_of(message: Object) -> str | None:

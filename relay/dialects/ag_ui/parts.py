@@ -9,7 +9,7 @@ from relay.dialects.ag_ui.spans import AG_UI_META
 from relay.dialects.chat.content import File
 from relay.protocol.conversation.items import Object, is_text, object_or_empty, objects_in, string_or
 from relay.protocol.errors import RelayError
-from relay.protocol.jsontext import member
+from relay.protocol.jsontext import member, without
 
 _TYPE_META = "partType"
 """Release 2 kept only the part's type, under this key."""
@@ -33,8 +33,8 @@ def content_of(blocks: Sequence[Object]) -> str | list[Object]:
 def plain(block: Object) -> Object:
     """The block without what it keeps of its part."""
     meta = object_or_empty(block.get("_meta"))
-    rest = {name: value for name, value in meta.items() if name not in (AG_UI_META, _TYPE_META)}
-    return _without(block, "_meta") | ({"_meta": rest} if rest else {})
+    rest = without(meta, AG_UI_META, _TYPE_META)
+    return without(block, "_meta") | ({"_meta": rest} if rest else {})
 
 
 def url_in(part: object) -> str | None:
@@ -46,14 +46,14 @@ def url_in(part: object) -> str | None:
 def with_content_of(part: Object, file: File) -> Object:
     """A part that has a URL, with the file's content in place of that."""
     if part.get("type") == "binary":
-        return _without(part, "url") | {"data": file.data, "mimeType": file.media_type}
+        return without(part, "url") | {"data": file.data, "mimeType": file.media_type}
     inline = _file_part(file)
     return inline | part | {"source": inline["source"]}
 
 
 def _block(part: Object, *, is_alone: bool) -> Object:
     if is_text(part):
-        block, rest = {"type": "text", "text": part["text"]}, _without(part, "text")
+        block, rest = {"type": "text", "text": part["text"]}, without(part, "text")
         return block | {"_meta": {AG_UI_META: {"part": rest}}} if is_alone or len(rest) > 1 else block
     is_binary = part.get("type") == "binary"  # Clients before 1.0 send these.
     holder = part if is_binary else object_or_empty(part.get("source"))
@@ -95,7 +95,3 @@ def _file_part(file: File) -> Object:
     named = {"metadata": {"filename": file.name}} if file.name else {}
     part = {"type": kind if kind in _MEDIA_PARTS else "document"}
     return part | {"source": source | {"mimeType": file.media_type}} | named
-
-
-def _without(value: Object, name: str) -> Object:
-    return {key: each for key, each in value.items() if key != name}

@@ -10,9 +10,10 @@ from relay.dialects.ag_ui.differences import is_message
 from relay.dialects.ag_ui.events import Run
 from relay.dialects.ag_ui.spans import AG_UI_META
 from relay.dialects.ag_ui.state import STATE_PATCH_META, patch_if_shorter
-from relay.dialects.ag_ui.stored import StoredThread, kept_in, user_blocks
-from relay.dialects.chat.content import message_id, permission_result
+from relay.dialects.ag_ui.stored import StoredThread, kept_in
+from relay.dialects.chat.content import has_exchange, message_id, permission_result
 from relay.dialects.chat.encoder import ELICITATION
+from relay.dialects.chat.page_tools import user_blocks
 from relay.protocol import elicitations, schema
 from relay.protocol.conversation import placeholders
 from relay.protocol.conversation.items import Object, object_or_empty, objects_in, string_or
@@ -66,8 +67,7 @@ class RunRequest:
         messages = [each for each in objects_in(sent.messages) if is_message(each)]
         self._last_from_user = [UserMessage(each) for each in messages if each["role"] == "user"][-2:]
         roles = [each["role"] for each in messages]
-        self.has_exchange = "user" in roles and "assistant" in roles[roles.index("user") :]
-        """Whether the request has a user's message and an answer to it."""
+        self.has_exchange = has_exchange(roles)
         self.last_answer = next(
             (each["id"] for each in reversed(messages) if each["role"] == "assistant"), None
         )

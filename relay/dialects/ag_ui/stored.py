@@ -15,10 +15,9 @@ from relay.dialects.chat.content import message_id
 from relay.dialects.chat.encoder import Events
 from relay.dialects.chat.gate import encode_stored_turn
 from relay.dialects.chat.page_tools import INPUT_META
-from relay.protocol import jsontext, turns
 from relay.protocol.conversation.folded import FoldedTurn
-from relay.protocol.conversation.items import EndingItem, Object, RequestItem, blocks_in, object_or_empty
-from relay.protocol.conversation.revisions import Revision, as_if_revised
+from relay.protocol.conversation.items import EndingItem, Object, RequestItem, object_or_empty
+from relay.protocol.conversation.revisions import as_if_revised, without_own_revisions
 from relay.protocol.jsontext import member
 from relay.protocol.pausable import Pausable
 from relay.protocol.reads.entries import Entry
@@ -158,9 +157,8 @@ class _StoringEncoder(RunEncoder):
 
 
 def _stored_turn(turn: FoldedTurn, earlier_call_ids: Container[str], is_gated: bool) -> Pausable[_StoredTurn]:
-    first, encoder = turn.entries[0], _StoringEncoder(turn.id, earlier_call_ids)
-    prompt = object_or_empty(jsontext.loads(first.frame).get("params")) if first.mark == turns.PROMPT else {}
-    entries = yield from as_if_revised(turn.id, (each for each in turn.entries if not _is_of_snapshot(each)))
+    prompt, encoder = turn.prompt_params(), _StoringEncoder(turn.id, earlier_call_ids)
+    entries = yield from as_if_revised(turn.id, without_own_revisions(turn.entries, AG_UI_META))
     events, paused_at = yield from encode_stored_turn(encoder, entries, is_gated=is_gated)
     return _StoredTurn(
         _stored_prompt(turn.id, prompt),
@@ -173,23 +171,13 @@ def _stored_turn(turn: FoldedTurn, earlier_call_ids: Container[str], is_gated: b
     )
 
 
-def _is_of_snapshot(entry: Entry) -> bool:
-    """Whether the entry is a revision for other readers, of which an AG-UI frame has the exact form."""
-    revision = Revision.in_entry(entry)
-    return revision is not None and member(revision.params, "_meta", AG_UI_META) is not None
-
-
 def kept_in(prompt: Object) -> Object:
     """What the `params` of an AG-UI client's prompt keep of its request."""
     return object_or_empty(member(prompt, "_meta", "relay", AG_UI_META))
 
 
-def user_blocks(prompt: Object) -> list[Object]:
-    return [block for block in blocks_in(prompt.get("prompt")) if not page_tools.is_result(block)]
-
-
 def _stored_prompt(turn: int, prompt: Object) -> StoredPrompt:
-    blocks, kept = user_blocks(prompt), kept_in(prompt)
+    blocks, kept = page_tools.user_blocks(prompt), kept_in(prompt)
     message: Object | None = None
     if (content := content_of(blocks)) != []:
         metadata = member(prompt, "_meta", "relay", "metadata")

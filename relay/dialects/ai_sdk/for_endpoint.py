@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from relay.dialects.ai_sdk.chunks import assistant_id
-from relay.dialects.ai_sdk.messages import goes_on, messages, prompt_of
+from relay.dialects.ai_sdk.messages import goes_on, messages
 from relay.dialects.ai_sdk.recording import AI_SDK_META
 from relay.dialects.chat.page_tools import INPUT_META
 from relay.protocol import jsontext, turns
@@ -25,7 +25,9 @@ def chat_for_endpoint(
     if found and found[-1].get("role") == "assistant" and has_own_message and not _has_output(found[-1]):
         found.pop()  # All that a lost worker had of it is withdrawn.
     # A prompt from another front end has no chat id, and the route must not see the chat's id change.
-    chat_ids = (member(prompt_of(turn), "_meta", "relay", AI_SDK_META, "chatId") for turn in reversed(path))
+    chat_ids = (
+        member(turn.prompt_params(), "_meta", "relay", AI_SDK_META, "chatId") for turn in reversed(path)
+    )
     answers = [jsontext.loads(each.frame) for each in path[-1].entries if each.mark == turns.ANSWER]
     inputs = (member(answer, "result", "_meta", INPUT_META) for answer in reversed(answers))
     return AiSdkChat(

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from relay.dialects.ai_sdk.assistant import AssistantMessages, chunks_of
 from relay.dialects.ai_sdk.recording import AI_SDK_META, ChunkRecorder
 from relay.dialects.ai_sdk.user import as_prompt
+from relay.dialects.chat.imports import ending_frame, prompt_frame
 from relay.protocol import frames
 from relay.protocol.conversation.ai_sdk_frames import MESSAGE_METHOD
 from relay.protocol.conversation.items import Object
@@ -30,7 +31,7 @@ def frames_of(session: str, messages: Sequence[object]) -> list[Object]:
         found.append((recorder := ChunkRecorder(session)).start())
         found += [] if is_prompt else _answer(session, message, recorder, number)
         prompt_id = number - (message["role"] == "assistant" and before.get("role") == "user")
-        found.append({"jsonrpc": "2.0", "id": f"import-{prompt_id}", "result": {"stopReason": "end_turn"}})
+        found.append(ending_frame(prompt_id))
     return found
 
 
@@ -57,9 +58,7 @@ def _checked(messages: Sequence[object]) -> Iterator[Object]:
 def _prompt(session: str, message: Object, number: int) -> Object:
     blocks, rest = as_prompt(message)
     kept = {"messageId": message["id"], "metadata": message.get("metadata"), AI_SDK_META: rest or None}
-    meta = {"relay": {name: value for name, value in kept.items() if value is not None}}
-    params = {"sessionId": session, "prompt": blocks, "_meta": meta}
-    return {"jsonrpc": "2.0", "id": f"import-{number}", "method": "session/prompt", "params": params}
+    return prompt_frame(session, number, blocks, kept)
 
 
 def _answer(session: str, message: Object, recorder: ChunkRecorder, number: int) -> list[Object]:

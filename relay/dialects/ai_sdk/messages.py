@@ -12,13 +12,10 @@ from relay.dialects.chat import page_tools
 from relay.dialects.chat.encoder import Events
 from relay.dialects.chat.gate import encode_stored_turn
 from relay.dialects.chat.page_tools import ToolResult
-from relay.protocol import jsontext, turns
 from relay.protocol.conversation.folded import FoldedTurn
 from relay.protocol.conversation.items import Object, blocks_in, object_or_empty, objects_in
-from relay.protocol.conversation.revisions import Revision, as_if_revised
-from relay.protocol.jsontext import member
+from relay.protocol.conversation.revisions import as_if_revised, without_own_revisions
 from relay.protocol.pausable import Pausable
-from relay.protocol.reads.entries import Entry
 
 _FINAL_STATES = ("output-available", "output-error", "output-denied")
 
@@ -43,18 +40,11 @@ def stored_turn(session: str, turn: FoldedTurn) -> Pausable[StoredTurn]:
     return (yield from turn.view("ai-sdk", partial(_stored_turn, session, turn)))
 
 
-def prompt_of(turn: FoldedTurn) -> Object:
-    """The `params` of the turn's prompt, which are empty if it has none."""
-    if not turn.entries or turn.entries[0].mark != turns.PROMPT:
-        return {}
-    return object_or_empty(jsontext.loads(turn.entries[0].frame).get("params"))
-
-
 def goes_on(turn: FoldedTurn) -> bool:
     """Whether the turn has no user's message, and goes on with the assistant's message before it."""
     if not turn.entries or page_tools.RESULT_META.encode() not in turn.entries[0].frame:
         return False
-    blocks = blocks_in(prompt_of(turn).get("prompt"))
+    blocks = blocks_in(turn.prompt_params().get("prompt"))
     return bool(blocks) and all(map(page_tools.is_result, blocks))
 
 
@@ -92,8 +82,8 @@ def messages(
 
 
 def _stored_turn(session: str, turn: FoldedTurn) -> Pausable[StoredTurn]:
-    prompt, encoder = prompt_of(turn), ChunkEncoder(turn.id, session, stored=True)
-    entries = yield from as_if_revised(turn.id, [each for each in turn.entries if not _is_of_reset(each)])
+    prompt, encoder = turn.prompt_params(), ChunkEncoder(turn.id, session, stored=True)
+    entries = yield from as_if_revised(turn.id, without_own_revisions(turn.entries, AI_SDK_META))
     chunks, paused_at = yield from encode_stored_turn(encoder, entries)
     chunks += encoder.close_text()
     yield from _apply([] if goes_on(turn) else chunks, turn.id, answer := AssistantMessages())
@@ -129,9 +119,3 @@ def _without_approvals(message: Object) -> Object:
                 "approval": object_or_empty(part.get("approval")) | approval,
             }
     return message | {"parts": parts}
-
-
-def _is_of_reset(entry: Entry) -> bool:
-    """Whether the entry is a revision for other readers, of which a `reset-step` chunk has the exact form."""
-    revision = Revision.in_entry(entry)
-    return revision is not None and member(revision.params, "_meta", AI_SDK_META) is not None

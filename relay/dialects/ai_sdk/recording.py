@@ -11,7 +11,7 @@ from relay.protocol import frames
 from relay.protocol.conversation.ai_sdk_frames import CHUNK_METHOD, RESPONSE_METHOD
 from relay.protocol.conversation.items import FINAL_STATUSES, Object, object_or_empty
 from relay.protocol.conversation.revisions import revision_frame
-from relay.protocol.jsontext import member
+from relay.protocol.jsontext import member, without
 from relay.protocol.permissions import ALLOW_OR_REJECT, permission_request
 
 AI_SDK_META = "aiSdk"
@@ -126,7 +126,7 @@ class ChunkRecorder:
         if step != "delta" or not chunk["delta"]:
             return [self._whole(chunk, messageId=message_id)]
         content = {"type": "text", "text": chunk["delta"]}
-        rest = None if len(chunk) == 3 else _without(chunk, "delta")  # A plain token stays a plain frame.
+        rest = None if len(chunk) == 3 else without(chunk, "delta")  # A plain token stays a plain frame.
         return [self._update(_TEXT_UPDATES[kind], rest, messageId=message_id, content=content)]
 
     def _tool(self, kind: str, chunk: Object, **fields: object) -> Object:
@@ -136,14 +136,14 @@ class ChunkRecorder:
         if fields["status"] == "failed":
             text = {"type": "text", "text": chunk.get("errorText", "The call was denied.")}
             fields["content"] = [{"type": "content", "content": text}]
-        return self._update(kind, _without(chunk, *_MOVED), toolCallId=chunk["toolCallId"], **fields)
+        return self._update(kind, without(chunk, *_MOVED), toolCallId=chunk["toolCallId"], **fields)
 
     def _file(self, chunk: Object) -> Object:
         if chunk["type"] == "source-url":
             block = {"type": "resource_link", "uri": chunk["url"], "name": chunk.get("title") or chunk["url"]}
         else:
             block = File.at(chunk["url"], chunk["mediaType"], None).block()
-        rest = _without(chunk, "url") if _url_in(block) == chunk["url"] else chunk
+        rest = without(chunk, "url") if _url_in(block) == chunk["url"] else chunk
         return self._update("agent_message_chunk", rest, messageId=self._new_message_id(), content=block)
 
     def _withdraw_step(self) -> list[Object]:
@@ -182,7 +182,3 @@ def chunk_in(frame: Object) -> Object | None:
 
 def _url_in(block: Object) -> str | None:
     return file.as_url if (file := File.of(block)) else None
-
-
-def _without(chunk: Object, *names: str) -> Object:
-    return {name: value for name, value in chunk.items() if name not in names}

@@ -15,6 +15,7 @@ from msgspec import Struct
 from relay.dialects.ai_sdk.assistant import agents_call_id, is_awaited, is_tool, with_results
 from relay.dialects.ai_sdk.chunks import approval_chunk
 from relay.dialects.ai_sdk.user import UserPrompt, as_prompt
+from relay.dialects.chat.content import has_exchange
 from relay.dialects.chat.page_tools import ToolResult, is_result
 from relay.protocol import schema
 from relay.protocol.conversation.items import Object, objects_in, string_or
@@ -80,9 +81,7 @@ class ChatRequest:
 
     @property
     def has_exchange(self) -> bool:
-        """Whether the history has a user's message and an answer to it."""
-        roles = [each.get("role") for each in self.history]
-        return "user" in roles and "assistant" in roles[roles.index("user") :]
+        return has_exchange([each.get("role") for each in self.history])
 
     @property
     def has_outputs(self) -> bool:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from relay.dialects.ai_sdk.recording import AI_SDK_META
 from relay.dialects.chat import page_tools
 from relay.dialects.chat.content import File, message_id
-from relay.protocol.conversation.items import Object, blocks_in, is_text, object_or_empty, objects_in
+from relay.protocol.conversation.items import Object, is_text, object_or_empty, objects_in
 from relay.protocol.jsontext import member
 
 _STORED_ELSEWHERE = ("id", "role", "parts", "metadata")
@@ -38,9 +38,7 @@ def as_prompt(message: Object) -> UserPrompt:
 
 def user_message(turn: int, prompt: Object) -> Object | None:
     """None for a prompt that brings only the results of the page's tools."""
-    if not (
-        blocks := [block for block in blocks_in(prompt.get("prompt")) if not page_tools.is_result(block)]
-    ):
+    if not (blocks := page_tools.user_blocks(prompt)):
         return None
     parts = list(filter(None, map(_part_of, blocks)))
     rest = object_or_empty(member(prompt, "_meta", "relay", AI_SDK_META))

@@ -2,6 +2,7 @@
 
 import base64
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 from urllib.parse import quote, unquote_to_bytes
 
@@ -118,6 +119,11 @@ def is_allowed(request: RequestItem) -> bool:
     return any(
         each.get("optionId") == chosen and str(each.get("kind")).startswith("allow") for each in options
     )
+
+
+def has_exchange(roles: Sequence[object]) -> bool:
+    """Whether messages with these roles include a user's message and, later, an answer."""
+    return "user" in roles and "assistant" in roles[roles.index("user") :]
 
 
 def message_id(turn: int, prompt: Object) -> str:

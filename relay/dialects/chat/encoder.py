@@ -74,7 +74,6 @@ class TurnEncoder(ABC):
         self.delta_template: Object | None = None
         """If the last entry was a chunk of text, this is the event for the next chunk, without `delta`."""
         self.usage: Object | None = None
-        self.has_asked = False
         self.open_requests: dict[str, RequestItem] = {}
         """The agent's requests that have no answer, by their keys."""
         self.tool_of_request: dict[str, ToolItem] = {}
@@ -124,7 +123,7 @@ class TurnEncoder(ABC):
                 return self._ended(self._texts.close_of(child)) + self.encode_tool(item, update)
             case RequestItem() if entry.mark == turns.ASK:
                 self.usage = notes.usage_in(frame) or self.usage
-                self.has_asked, self.open_requests[item.key] = True, item
+                self.open_requests[item.key] = item
                 return self.close_text() + tool_events + self.encode_request(item, is_pending)
             case RequestItem():
                 self.open_requests.pop(item.key, None)

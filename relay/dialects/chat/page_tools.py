@@ -46,6 +46,11 @@ def is_result(block: Object) -> bool:
     return isinstance(member(block, "_meta", RESULT_META), dict)
 
 
+def user_blocks(params: Object) -> list[Object]:
+    """The blocks of a prompt that are the user's message, and not the results of tools."""
+    return [block for block in blocks_in(params.get("prompt")) if not is_result(block)]
+
+
 def results_in_prompt(params: Object) -> list[ToolResult]:
     found = []
     for block in filter(is_result, blocks_in(params.get("prompt"))):

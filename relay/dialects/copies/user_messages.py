@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from relay.dialects.ag_ui import parts
 from relay.dialects.ag_ui.spans import AG_UI_META
-from relay.dialects.ag_ui.stored import user_blocks
 from relay.dialects.ai_sdk.recording import AI_SDK_META
 from relay.dialects.chat import page_tools
 from relay.dialects.chat.content import message_id
+from relay.dialects.chat.page_tools import user_blocks
 from relay.protocol import jsontext, turns
 from relay.protocol.conversation import placeholders
 from relay.protocol.conversation.ag_ui_frames import MESSAGES_METHOD

@@ -1,6 +1,6 @@
 """Responses and their items as the log has them, made from folded turns by the same encoder."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -9,13 +9,12 @@ from relay.dialects.chat.content import File
 from relay.dialects.openai.encoder import Response, ResponseEncoder
 from relay.dialects.openai.ids import ResponseId
 from relay.dialects.openai.requests import FOR_THE_AGENT, OPENAI_META
-from relay.protocol import jsontext, turns
+from relay.protocol import turns
 from relay.protocol.conversation.folded import FoldedTurn
-from relay.protocol.conversation.items import Object, blocks_in, is_text, object_or_empty
+from relay.protocol.conversation.items import Object, is_text, object_or_empty
 from relay.protocol.conversation.revisions import as_if_revised
 from relay.protocol.jsontext import as_text, member
 from relay.protocol.pausable import Pausable
-from relay.protocol.reads.entries import Entry
 
 _UNLESS_GIVEN: Object = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
 
@@ -58,8 +57,7 @@ class StoredTurn(NamedTuple):
             | {"output": as_text(result.output)}
             for result in page_tools.results_in_prompt(self.prompt)
         ]
-        blocks = [block for block in blocks_in(self.prompt.get("prompt")) if not page_tools.is_result(block)]
-        if parts := list(filter(None, map(_input_part, blocks))):
+        if parts := list(filter(None, map(_input_part, page_tools.user_blocks(self.prompt)))):
             items.append({"type": "message", "role": "user", "content": parts})
         name = partial(response.id.item, "in", response.id.turn)
         return [{"id": name(number), **item, "status": "completed"} for number, item in enumerate(items)]
@@ -98,13 +96,7 @@ def _stored_turn(session: str, pool: str, turn: FoldedTurn) -> Pausable[StoredTu
             break
         yield
     encoder.close_running()
-    return StoredTurn(prompt_in(entries) if turn.has_start else {}, encoder.responses, encoder.texts)
-
-
-def prompt_in(entries: Sequence[Entry]) -> Object:
-    """The `params` of the prompt that a turn's entries begin with, if they do."""
-    has_prompt = entries and entries[0].mark == turns.PROMPT
-    return object_or_empty(jsontext.loads(entries[0].frame).get("params")) if has_prompt else {}
+    return StoredTurn(turn.prompt_params() if turn.has_start else {}, encoder.responses, encoder.texts)
 
 
 def _input_part(block: Object) -> Object | None:

@@ -22,7 +22,7 @@ from msgspec.structs import replace
 
 from relay.protocol import jsontext, turns
 from relay.protocol.conversation import ag_ui_frames, ai_sdk_frames, placeholders
-from relay.protocol.conversation.items import object_or_empty
+from relay.protocol.conversation.items import Object, object_or_empty
 from relay.protocol.conversation.revisions import Revision
 from relay.protocol.jsontext import member
 from relay.protocol.offsets import Position, decode_position, encode_position
@@ -106,6 +106,12 @@ class FoldedTurn:
     def weight(self) -> int:
         """About the memory that the turn takes, with one view of it."""
         return 2 * self.size + _ENTRY_OBJECT_BYTES * (len(self.entries) + 1)
+
+    def prompt_params(self) -> Object:
+        """The `params` of the prompt that the entries begin with. They are empty if there is no such prompt."""
+        if not self.entries or self.entries[0].mark != turns.PROMPT:
+            return {}
+        return object_or_empty(jsontext.loads(self.entries[0].frame).get("params"))
 
     def kept_view(self, name: Hashable) -> Any:
         """What `view` has kept under that name, or None."""

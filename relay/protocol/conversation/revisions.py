@@ -5,7 +5,7 @@ dialects make their messages from entries, so for them `as_if_revised` rewrites 
 """
 
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -84,6 +84,18 @@ class Revision(NamedTuple):
 
 def revision_frame(session: str, turn: int | None, **params: object) -> Object:
     return frames.notification(METHOD, {"sessionId": session, **({"turn": turn} if turn else {}), **params})
+
+
+def without_own_revisions(entries: Iterable[Entry], meta_key: str) -> Iterator[Entry]:
+    """The entries without the revisions that have this dialect's key in their `_meta`.
+
+    Such a revision is for the readers of other dialects. This dialect has the same change in a frame of its
+    own: an AG-UI snapshot, or the AI SDK's `reset-step`.
+    """
+    for entry in entries:
+        revision = Revision.in_entry(entry)
+        if revision is None or member(revision.params, "_meta", meta_key) is None:
+            yield entry
 
 
 def as_if_revised(turn: int, entries: Iterable[Entry]) -> Pausable[list[Entry]]:

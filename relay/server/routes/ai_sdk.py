@@ -221,10 +221,10 @@ async def _send(
 async def _replaced_turn(chat: Chat, request: ChatRequest, paths: Paths) -> int | None:
     """The turn to edit or regenerate. None for a message that never reached the log."""
     if request.named_id not in (None, request.last["id"]):
-        if (answer := await find_answer(paths, request.named_id)) and stored.prompt_of(answer.turns[0]):
+        if (answer := await find_answer(paths, request.named_id)) and answer.turns[0].prompt_params():
             return answer.turns[0].id
         if turn := turn_in_id(request.named_id):
-            if not (await paths.has_turn(turn) and stored.prompt_of(await paths.turn(turn))):
+            if not (await paths.has_turn(turn) and (await paths.turn(turn)).prompt_params()):
                 raise refusal("unknown_turn", chat.session, str(turn))
             return turn
     async for turn, prompt in chat.prompts(paths, paths.tree.latest, turn_in_id(request.answer.get("id"))):
@@ -299,7 +299,7 @@ async def _stream(chat: Chat, turn: int, *, afresh: bool = False, is_replay: boo
     folded, earlier = await paths.turn(turn), Object()
     if stored.goes_on(folded) and (parent := paths.tree.parent(turn, folded.previous)):
         earlier = (await answer_of(paths, await paths.turn(parent))).message
-    results = page_tools.results_in_prompt(stored.prompt_of(folded)) if earlier and afresh else None
+    results = page_tools.results_in_prompt(folded.prompt_params()) if earlier and afresh else None
     preface = [] if results is None else chunks_of(with_results(earlier, results), runs_tools=False)
     if afresh and not preface and questions_of(folded) and not await _is_from_route(chat, folded):
         # The page shows the open approval already. A click before the replay starts would be undone by it.

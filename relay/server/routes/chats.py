@@ -17,7 +17,7 @@ from relay.dialects.chat.encoder import TurnEncoder
 from relay.pacing import paced
 from relay.protocol import jsontext, names, turns
 from relay.protocol.conversation.folded import FoldedTurn
-from relay.protocol.conversation.items import Object, object_or_empty
+from relay.protocol.conversation.items import Object
 from relay.protocol.errors import RelayError
 from relay.protocol.offsets import Position
 from relay.protocol.reads.entries import Session
@@ -259,7 +259,7 @@ class Chat:
         while turn > after:
             folded = await paths.turn(turn)
             if folded.has_start and folded.entries[0].mark == turns.PROMPT:
-                yield turn, object_or_empty(jsontext.loads(folded.entries[0].frame).get("params"))
+                yield turn, folded.prompt_params()
             turn = await asyncio.sleep(0, folded.previous)
 
     async def reply(self, turn: int, question: Object, result: Object) -> None:

@@ -16,7 +16,6 @@ from relay.dialects.openai.requests import (
     as_ag_ui_messages,
     system_texts_in,
 )
-from relay.dialects.openai.stored import prompt_in
 from relay.protocol import jsontext
 from relay.protocol.conversation import placeholders
 from relay.protocol.conversation.folded import FoldedTurn
@@ -80,9 +79,9 @@ async def earlier_system_texts(
         paths, last = previous.paths, previous.folded
     else:
         return []
-    is_own = system_texts_in(prompt_in(last.entries)) is not None
+    is_own = system_texts_in(last.prompt_params()) is not None
     for turn in [last] if is_own else reversed(await paths.leading_to(last)):
-        if (texts := system_texts_in(prompt_in(turn.entries))) is not None:
+        if (texts := system_texts_in(turn.prompt_params())) is not None:
             if any(map(placeholders.is_in, texts)):
                 return system_texts_in(await chat.pager.prompt_of(turn.id)) or []
             return texts
