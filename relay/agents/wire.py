@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from relay.protocol import frames, jsontext
-from relay.protocol.permissions import none_selected
+from relay.protocol.elicitations import ELICITATION_METHOD
+from relay.protocol.permissions import PERMISSION_METHOD, none_selected
 from relay.protocol.turns import MarkedFrame
 from relay.protocol.writes import batches
 
 CANCELLED_RESULTS: Mapping[str, Mapping[str, Any]] = {
-    "session/request_permission": none_selected(),
-    "elicitation/create": {"action": "cancel"},
+    PERMISSION_METHOD: none_selected(),
+    ELICITATION_METHOD: {"action": "cancel"},
 }
 """The methods by which an agent asks the user, each with its result for when nobody will answer."""
 

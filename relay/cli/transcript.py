@@ -19,8 +19,9 @@ from relay.protocol.conversation.items import (
     blocks_in,
     object_or_empty,
 )
+from relay.protocol.elicitations import ELICITATION_METHOD
 from relay.protocol.jsontext import member
-from relay.protocol.permissions import command_in, tool_call_in
+from relay.protocol.permissions import PERMISSION_METHOD, command_in, tool_call_in
 
 _SPEAKERS = {
     "user": ("You", "bold"),
@@ -138,7 +139,7 @@ class Transcript:
                     self.line(f"Plan: {step['content']} ({step['status']})", "blue")
 
     def _show_request(self, method: str, params: Object, child: str | None) -> None:
-        if method == "session/request_permission":
+        if method == PERMISSION_METHOD:
             call, subject = tool_call_in(params), command_in(params)
             if subject is None and "toolCallId" in call:
                 known = self._conversation.tool(call["toolCallId"], child)
@@ -149,7 +150,7 @@ class Transcript:
             # A v2 request's own title need not say what the request is about.
             detail = f" ({subject})" if subject and subject not in (title, call.get("toolCallId")) else ""
             self.line(f"Permission? {title}{detail}", "magenta")
-        elif method == "elicitation/create":
+        elif method == ELICITATION_METHOD:
             self.line(f"Question: {params.get('message', '')} {elicitations.url_in(params) or ''}", "magenta")
 
     def _title(self, child: str | None, call_id: str, title: object) -> str:

@@ -2,6 +2,7 @@
 
 from relay.protocol.jsontext import member
 
+ELICITATION_METHOD = "elicitation/create"
 COMPLETION = "elicitation/complete"
 """The agent's notification that the user has finished at the URL. It names no session, only an id."""
 

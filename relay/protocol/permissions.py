@@ -6,6 +6,8 @@ from typing import Any
 
 from relay.protocol.jsontext import member
 
+PERMISSION_METHOD = "session/request_permission"
+
 ALLOW_OR_REJECT = (
     {"optionId": "allow", "name": "Allow", "kind": "allow_once"},
     {"optionId": "reject", "name": "Reject", "kind": "reject_once"},
@@ -19,7 +21,7 @@ def permission_request(
     return {
         "jsonrpc": "2.0",
         "id": f"ask-{secrets.token_hex(6)}",
-        "method": "session/request_permission",
+        "method": PERMISSION_METHOD,
         "params": params,
     }
 

@@ -3,11 +3,12 @@
 import secrets
 
 from relay import tracing
+from relay.dialects.ag_ui.events import PROTOCOL_VERSION
 from relay.dialects.ag_ui.for_endpoint import ENDPOINT_ID_META
 from relay.dialects.ag_ui.ordering import with_results_after_calls
-from relay.dialects.ag_ui.spans import AG_UI_META, PROTOCOL_VERSION, RUN_META
 from relay.dialects.ag_ui.stored import kept_in
 from relay.dialects.chat.page_tools import INPUT_META
+from relay.protocol.conversation.ag_ui_frames import AG_UI_META, RUN_META
 from relay.protocol.conversation.items import Object, object_or_empty, objects_in, string_or
 from relay.protocol.errors import TurnError
 from relay.protocol.jsontext import member

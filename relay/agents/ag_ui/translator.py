@@ -14,9 +14,9 @@ from relay.agents.ag_ui.state_recorder import StateRecorder
 from relay.agents.endpoint import EndpointError
 from relay.dialects.ag_ui import results, sub_agents, usage
 from relay.dialects.ag_ui.differences import MessagesRecorder
-from relay.dialects.ag_ui.spans import AG_UI_META, Spans
+from relay.dialects.ag_ui.spans import Spans
 from relay.protocol import frames, jsontext
-from relay.protocol.conversation.ag_ui_frames import EVENT_METHOD
+from relay.protocol.conversation.ag_ui_frames import AG_UI_META, EVENT_METHOD
 from relay.protocol.conversation.items import Object
 from relay.protocol.jsontext import member
 

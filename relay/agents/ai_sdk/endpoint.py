@@ -9,9 +9,10 @@ from relay.agents.cancelling import until
 from relay.agents.endpoint import Endpoint, EndpointError
 from relay.agents.workers.files import has_files, inline_files
 from relay.agents.workers.runner import TurnRunner
-from relay.dialects.ai_sdk.recording import AI_SDK_META, ChunkRecorder
+from relay.dialects.ai_sdk.recording import ChunkRecorder
 from relay.dialects.chat.content import File
 from relay.protocol import jsontext
+from relay.protocol.conversation.ai_sdk_frames import AI_SDK_META
 from relay.protocol.conversation.items import Object, object_or_empty, objects_in
 from relay.protocol.errors import TurnError
 from relay.protocol.jsontext import member

@@ -10,8 +10,10 @@ from relay.client.connect import updates
 from relay.client.connect.context import SessionContext, retry_through_outage
 from relay.protocol import elicitations, jsontext
 from relay.protocol.conversation.items import Object, string_or
+from relay.protocol.elicitations import ELICITATION_METHOD
 from relay.protocol.errors import RelayError
 from relay.protocol.jsontext import member
+from relay.protocol.permissions import PERMISSION_METHOD
 
 
 class Dialogs:
@@ -44,8 +46,8 @@ class Dialogs:
     async def _ask(self, request: Object, is_mine: bool) -> None:
         context = self._context
         params = updates.request_for(context.session, request, context.updates.conversation)
-        can_show = request["method"] == "session/request_permission" or (
-            request["method"] == "elicitation/create"
+        can_show = request["method"] == PERMISSION_METHOD or (
+            request["method"] == ELICITATION_METHOD
             and context.editor.offers("elicitation", string_or(params.get("mode"), "form"))
         )
         if can_show and (elicitation := elicitations.id_in(params)) is not None:

@@ -18,7 +18,7 @@ from relay.protocol.conversation.items import (
 )
 from relay.protocol.jsontext import member
 from relay.protocol.options import Config
-from relay.protocol.permissions import command_in, tool_call_in
+from relay.protocol.permissions import PERMISSION_METHOD, command_in, tool_call_in
 from relay.protocol.sub_agents import child_of
 
 _CHUNKS = {"user": "user_message_chunk", "agent": "agent_message_chunk", "thought": "agent_thought_chunk"}
@@ -124,7 +124,7 @@ def tool_call(given: Object) -> Object:
 def request_for(session: str, request: Object, conversation: Conversation) -> Object:
     """The `params` with which to pass one of the agent's requests on to the editor."""
     params = object_or_empty(request.get("params")) | {"sessionId": session}
-    if request["method"] != "session/request_permission":
+    if request["method"] != PERMISSION_METHOD:
         return params
     call: Object = {"toolCallId": f"permission-{request['id']}"} | tool_call(tool_call_in(params))
     known = conversation.tool(call["toolCallId"], child := child_of(request))

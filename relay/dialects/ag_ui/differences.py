@@ -8,11 +8,10 @@ from collections.abc import Iterator, Mapping
 
 from relay.dialects.ag_ui import results
 from relay.dialects.ag_ui.ordering import CLIENT_ROLES, call_ids_in, with_results_after_calls
-from relay.dialects.ag_ui.spans import AG_UI_META
 from relay.dialects.ag_ui.sub_agents import update_frame
 from relay.dialects.ag_ui.thread import MESSAGES_CHANGED, Thread, call_in
 from relay.protocol import frames, jsontext
-from relay.protocol.conversation.ag_ui_frames import MESSAGES_METHOD
+from relay.protocol.conversation.ag_ui_frames import AG_UI_META, MESSAGES_METHOD
 from relay.protocol.conversation.items import Object, is_text, objects_in
 from relay.protocol.conversation.revisions import revision_frame
 from relay.protocol.jsontext import member

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from relay.dialects.ag_ui import sub_agents, usage
 from relay.dialects.ag_ui.ordering import CLIENT_ROLES
-from relay.dialects.ag_ui.spans import AG_UI_META, PROTOCOL_VERSION, Spans, tag_of
+from relay.dialects.ag_ui.spans import Spans, tag_of
 from relay.dialects.ag_ui.state import State
-from relay.dialects.chat.encoder import ELICITATION, PERMISSION, Events, TurnEncoder, output_of
+from relay.dialects.chat.encoder import Events, TurnEncoder, output_of
 from relay.dialects.chat.page_tools import INPUT_META
 from relay.protocol import elicitations, turns
 from relay.protocol.conversation import placeholders
-from relay.protocol.conversation.ag_ui_frames import EVENT_METHOD, MESSAGES_METHOD, STATE_METHOD
+from relay.protocol.conversation.ag_ui_frames import AG_UI_META, EVENT_METHOD, MESSAGES_METHOD, STATE_METHOD
 from relay.protocol.conversation.items import (
     EndingItem,
     Item,
@@ -28,10 +28,13 @@ from relay.protocol.conversation.items import (
 )
 from relay.protocol.conversation.revisions import METHOD as REVISION_METHOD
 from relay.protocol.conversation.revisions import Revision
+from relay.protocol.elicitations import ELICITATION_METHOD
 from relay.protocol.jsontext import as_text, member
 from relay.protocol.offsets import Position, encode_position
-from relay.protocol.permissions import command_in, tool_call_in
+from relay.protocol.permissions import PERMISSION_METHOD, command_in, tool_call_in
 from relay.protocol.reads.entries import Entry
+
+PROTOCOL_VERSION = "1.0"
 
 FAILURES = "failure"
 """Stands among roles for the activities by which history shows that a turn has failed."""
@@ -55,7 +58,7 @@ def interrupt_of(request: Object, offset: int, call_id: str | None = None) -> Ob
     params = object_or_empty(request.get("params"))
     if isinstance(own := member(params, "_meta", AG_UI_META), dict):
         return own
-    if request.get("method") == ELICITATION:
+    if request.get("method") == ELICITATION_METHOD:
         url = elicitations.url_in(params)
         interrupt: Object = {"id": str(offset), "reason": "input_required"}
         interrupt["message"] = _message(params.get("message"), url)
@@ -91,7 +94,7 @@ class Run(NamedTuple):
 
 class RunEncoder(TurnEncoder):
     name = "ag-ui"
-    answerable_methods = (PERMISSION, ELICITATION)
+    answerable_methods = (PERMISSION_METHOD, ELICITATION_METHOD)
 
     def __init__(
         self,

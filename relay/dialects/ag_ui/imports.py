@@ -2,9 +2,9 @@
 
 from relay.dialects.ag_ui.differences import MessagesRecorder, is_message
 from relay.dialects.ag_ui.requests import UserMessage
-from relay.dialects.ag_ui.spans import AG_UI_META
 from relay.dialects.chat.imports import ending_frame, prompt_frame
 from relay.protocol import frames
+from relay.protocol.conversation.ag_ui_frames import AG_UI_META
 from relay.protocol.conversation.items import Object, objects_in
 from relay.protocol.errors import RelayError
 from relay.protocol.jsontext import member

@@ -5,8 +5,8 @@ Where a block cannot say all of its part, the block's `_meta` has the part too, 
 
 from collections.abc import Sequence
 
-from relay.dialects.ag_ui.spans import AG_UI_META
 from relay.dialects.chat.content import File
+from relay.protocol.conversation.ag_ui_frames import AG_UI_META
 from relay.protocol.conversation.items import Object, is_text, object_or_empty, objects_in, string_or
 from relay.protocol.errors import RelayError
 from relay.protocol.jsontext import member, without

@@ -8,15 +8,15 @@ from msgspec import Struct
 from relay.dialects.ag_ui import parts
 from relay.dialects.ag_ui.differences import is_message
 from relay.dialects.ag_ui.events import Run
-from relay.dialects.ag_ui.spans import AG_UI_META
 from relay.dialects.ag_ui.state import STATE_PATCH_META, patch_if_shorter
 from relay.dialects.ag_ui.stored import StoredThread, kept_in
 from relay.dialects.chat.content import has_exchange, message_id, permission_result
-from relay.dialects.chat.encoder import ELICITATION
 from relay.dialects.chat.page_tools import user_blocks
 from relay.protocol import elicitations, schema
 from relay.protocol.conversation import placeholders
+from relay.protocol.conversation.ag_ui_frames import AG_UI_META
 from relay.protocol.conversation.items import Object, object_or_empty, objects_in, string_or
+from relay.protocol.elicitations import ELICITATION_METHOD
 from relay.protocol.errors import RelayError
 from relay.protocol.jsontext import member
 from relay.protocol.permissions import none_selected, selected
@@ -218,7 +218,7 @@ def result_of(request: Object, entry: Object) -> Object:
         meta["reason"] = reason
     own = {"_meta": meta}
     approved = payload if isinstance(payload, bool) else member(payload, "approved")
-    if request.get("method") == ELICITATION:
+    if request.get("method") == ELICITATION_METHOD:
         if is_resolved and elicitations.url_in(request.get("params")):
             return {"action": "decline" if approved is False else "accept"}
         return (

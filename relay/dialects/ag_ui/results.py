@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from relay.dialects.ag_ui.spans import AG_UI_META
 from relay.dialects.chat import page_tools
 from relay.dialects.chat.page_tools import RESULT_META, RESULTS_META, ToolResult
 from relay.protocol import jsontext
+from relay.protocol.conversation.ag_ui_frames import AG_UI_META
 from relay.protocol.conversation.items import (
     Object,
     blocks_in,

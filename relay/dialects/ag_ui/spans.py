@@ -2,15 +2,6 @@
 
 from relay.protocol.conversation.items import Object
 
-AG_UI_META = "agUi"
-"""The key in a frame's `_meta` for the original AG-UI event. The value is empty if other frames hold it.
-
-In a content block's `_meta` and in a prompt's `_meta.relay`, it has what ACP's form lacks of the request.
-"""
-RUN_META = "agUiRun"
-"""The key in an answer's `_meta` for the `runId` and `parentRunId` of the run that brought the answer."""
-PROTOCOL_VERSION = "1.0"
-
 # For each event that opens a span: the event that closes it, and the member that identifies the span.
 _ENDS = {
     "TEXT_MESSAGE_START": ("TEXT_MESSAGE_END", "messageId"),

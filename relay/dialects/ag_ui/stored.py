@@ -7,7 +7,6 @@ from typing import NamedTuple
 from relay.dialects.ag_ui import results
 from relay.dialects.ag_ui.events import RunEncoder
 from relay.dialects.ag_ui.parts import content_of
-from relay.dialects.ag_ui.spans import AG_UI_META
 from relay.dialects.ag_ui.state import STATE_PATCH_META, State
 from relay.dialects.ag_ui.thread import MESSAGES_CHANGED, Thread
 from relay.dialects.chat import page_tools
@@ -15,6 +14,7 @@ from relay.dialects.chat.content import message_id
 from relay.dialects.chat.encoder import Events
 from relay.dialects.chat.gate import encode_stored_turn
 from relay.dialects.chat.page_tools import INPUT_META
+from relay.protocol.conversation.ag_ui_frames import AG_UI_META
 from relay.protocol.conversation.folded import FoldedTurn
 from relay.protocol.conversation.items import EndingItem, Object, RequestItem, object_or_empty
 from relay.protocol.conversation.revisions import as_if_revised, without_own_revisions

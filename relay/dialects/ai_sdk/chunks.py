@@ -8,14 +8,14 @@ import re
 from collections.abc import Collection
 
 from relay.dialects.ai_sdk.assistant import NEW_RESPONSE, PAGE_RESULT, WHOLE_MESSAGE, is_silent
-from relay.dialects.ai_sdk.recording import AI_SDK_META, chunk_in
+from relay.dialects.ai_sdk.recording import chunk_in
 from relay.dialects.ai_sdk.route_chunks import RouteChunks
 from relay.dialects.chat import page_tools
 from relay.dialects.chat.content import File, is_allowed
-from relay.dialects.chat.encoder import PERMISSION, Events, TurnEncoder, output_of
+from relay.dialects.chat.encoder import Events, TurnEncoder, output_of
 from relay.protocol import turns
 from relay.protocol.conversation import placeholders
-from relay.protocol.conversation.ai_sdk_frames import MESSAGE_METHOD, RESPONSE_METHOD
+from relay.protocol.conversation.ai_sdk_frames import AI_SDK_META, MESSAGE_METHOD, RESPONSE_METHOD
 from relay.protocol.conversation.items import (
     EndingItem,
     Item,
@@ -28,6 +28,7 @@ from relay.protocol.conversation.items import (
 from relay.protocol.conversation.revisions import METHOD as REVISION_METHOD
 from relay.protocol.conversation.revisions import Revision
 from relay.protocol.jsontext import as_text, member
+from relay.protocol.permissions import PERMISSION_METHOD
 from relay.protocol.reads.entries import Entry
 
 STEP_PLACEHOLDER = re.compile(rf'data: {{"type":"{placeholders.TOKEN} step (\d+)"}}\n\n'.encode())
@@ -59,7 +60,7 @@ class _ToolCall:
 
 class ChunkEncoder(TurnEncoder):
     name = "ai-sdk"
-    answerable_methods = (PERMISSION,)
+    answerable_methods = (PERMISSION_METHOD,)
     trailer = b"data: [DONE]\n\n"
 
     def __init__(

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from relay.dialects.ai_sdk.chunks import assistant_id
 from relay.dialects.ai_sdk.messages import goes_on, messages
-from relay.dialects.ai_sdk.recording import AI_SDK_META
 from relay.dialects.chat.page_tools import INPUT_META
 from relay.protocol import jsontext, turns
+from relay.protocol.conversation.ai_sdk_frames import AI_SDK_META
 from relay.protocol.conversation.folded import FoldedTurn
 from relay.protocol.conversation.items import Object, objects_in
 from relay.protocol.jsontext import member

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 
 from relay.dialects.ai_sdk.assistant import AssistantMessages, chunks_of
-from relay.dialects.ai_sdk.recording import AI_SDK_META, ChunkRecorder
+from relay.dialects.ai_sdk.recording import ChunkRecorder
 from relay.dialects.ai_sdk.user import as_prompt
 from relay.dialects.chat.imports import ending_frame, prompt_frame
 from relay.protocol import frames
-from relay.protocol.conversation.ai_sdk_frames import MESSAGE_METHOD
+from relay.protocol.conversation.ai_sdk_frames import AI_SDK_META, MESSAGE_METHOD
 from relay.protocol.conversation.items import Object
 from relay.protocol.errors import RelayError
 

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from relay.dialects.ai_sdk.assistant import WHOLE_MESSAGE, AssistantMessages
 from relay.dialects.ai_sdk.chunks import ChunkEncoder, assistant_id
-from relay.dialects.ai_sdk.recording import AI_SDK_META
 from relay.dialects.ai_sdk.user import user_message
 from relay.dialects.chat import page_tools
 from relay.dialects.chat.encoder import Events
 from relay.dialects.chat.gate import encode_stored_turn
 from relay.dialects.chat.page_tools import ToolResult
+from relay.protocol.conversation.ai_sdk_frames import AI_SDK_META
 from relay.protocol.conversation.folded import FoldedTurn
 from relay.protocol.conversation.items import Object, blocks_in, object_or_empty, objects_in
 from relay.protocol.conversation.revisions import as_if_revised, without_own_revisions

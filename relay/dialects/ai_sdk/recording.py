@@ -8,14 +8,11 @@ import secrets
 
 from relay.dialects.chat.content import File
 from relay.protocol import frames
-from relay.protocol.conversation.ai_sdk_frames import CHUNK_METHOD, RESPONSE_METHOD
+from relay.protocol.conversation.ai_sdk_frames import AI_SDK_META, CHUNK_METHOD, RESPONSE_METHOD
 from relay.protocol.conversation.items import FINAL_STATUSES, Object, object_or_empty
 from relay.protocol.conversation.revisions import revision_frame
 from relay.protocol.jsontext import member, without
 from relay.protocol.permissions import ALLOW_OR_REJECT, permission_request
-
-AI_SDK_META = "aiSdk"
-"""The key in a frame's `_meta` for what ACP has no place for. In `_meta.relay`, it describes the request."""
 
 _TEXT_UPDATES = {"text": "agent_message_chunk", "reasoning": "agent_thought_chunk"}
 _STRINGS = {

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from relay.dialects.ai_sdk.recording import AI_SDK_META
 from relay.dialects.chat import page_tools
 from relay.dialects.chat.content import File, message_id
+from relay.protocol.conversation.ai_sdk_frames import AI_SDK_META
 from relay.protocol.conversation.items import Object, is_text, object_or_empty, objects_in
 from relay.protocol.jsontext import member
 

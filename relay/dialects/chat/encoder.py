@@ -29,11 +29,10 @@ from relay.protocol.conversation.items import (
 from relay.protocol.conversation.revisions import Revision
 from relay.protocol.jsontext import member
 from relay.protocol.offsets import Position, encode_position
-from relay.protocol.permissions import command_in, tool_call_in
+from relay.protocol.permissions import PERMISSION_METHOD, command_in, tool_call_in
 from relay.protocol.reads.entries import Entry
 from relay.protocol.sub_agents import child_of
 
-PERMISSION, ELICITATION = "session/request_permission", "elicitation/create"
 Events = list[Object]
 
 _SUB_AGENT_TEXTS = {
@@ -93,7 +92,7 @@ class TurnEncoder(ABC):
         if entry.mark == turns.INVALID:
             return []
         frame, old_plan = jsontext.loads(entry.frame), self._conversation.plan
-        is_permission = entry.mark == turns.ASK and frame.get("method") == PERMISSION
+        is_permission = entry.mark == turns.ASK and frame.get("method") == PERMISSION_METHOD
         tool_events = self._encode_tool_in_request(frame, offset) if is_permission else []
         change = self._conversation.add_entry(entry)
         self.child = change.child

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from relay.dialects.ag_ui.spans import AG_UI_META
 from relay.dialects.copies.reset_steps import without_reset_steps
 from relay.protocol import elicitations, jsontext, turns
 from relay.protocol.conversation import ag_ui_frames, ai_sdk_frames
+from relay.protocol.conversation.ag_ui_frames import AG_UI_META
 from relay.protocol.conversation.fold import Conversation
 from relay.protocol.conversation.items import (
     Item,

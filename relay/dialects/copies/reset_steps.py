@@ -6,9 +6,9 @@ The log has revisions for such a step, but they name only its ACP frames. So thi
 
 from collections.abc import Sequence
 
-from relay.dialects.ai_sdk.recording import AI_SDK_META, chunk_in
+from relay.dialects.ai_sdk.recording import chunk_in
 from relay.protocol import jsontext, turns
-from relay.protocol.conversation.ai_sdk_frames import RESPONSE_METHOD
+from relay.protocol.conversation.ai_sdk_frames import AI_SDK_META, RESPONSE_METHOD
 from relay.protocol.conversation.items import Object
 from relay.protocol.conversation.revisions import METHOD as REVISION_METHOD
 from relay.protocol.jsontext import member

@@ -8,15 +8,15 @@ import re
 from collections.abc import Sequence
 from urllib.parse import unquote
 
-from relay.dialects.ag_ui.spans import AG_UI_META
 from relay.dialects.ag_ui.state import STATE_PATCH_META, State
-from relay.dialects.ai_sdk.recording import AI_SDK_META
 from relay.dialects.chat import page_tools
 from relay.dialects.copies.edits import Parsed, TurnEditor
 from relay.dialects.copies.user_messages import UserRewrites
 from relay.dialects.openai.requests import OPENAI_META, SYSTEM_TEXTS
 from relay.protocol import files, frames, jsontext, subjects, turns
 from relay.protocol.conversation import ag_ui_frames
+from relay.protocol.conversation.ag_ui_frames import AG_UI_META
+from relay.protocol.conversation.ai_sdk_frames import AI_SDK_META
 from relay.protocol.conversation.folded import FoldedTurn
 from relay.protocol.conversation.items import Object, object_or_empty
 from relay.protocol.jsontext import member, picked

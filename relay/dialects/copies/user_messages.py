@@ -7,14 +7,13 @@ revision names only an agent's words. AG-UI clients no longer show the old text,
 from typing import NamedTuple
 
 from relay.dialects.ag_ui import parts
-from relay.dialects.ag_ui.spans import AG_UI_META
-from relay.dialects.ai_sdk.recording import AI_SDK_META
 from relay.dialects.chat import page_tools
 from relay.dialects.chat.content import message_id
 from relay.dialects.chat.page_tools import user_blocks
 from relay.protocol import jsontext, turns
 from relay.protocol.conversation import placeholders
-from relay.protocol.conversation.ag_ui_frames import MESSAGES_METHOD
+from relay.protocol.conversation.ag_ui_frames import AG_UI_META, MESSAGES_METHOD
+from relay.protocol.conversation.ai_sdk_frames import AI_SDK_META
 from relay.protocol.conversation.folded import FoldedTurn
 from relay.protocol.conversation.items import Object, blocks_in, is_text, object_or_empty, objects_in
 from relay.protocol.errors import RelayError

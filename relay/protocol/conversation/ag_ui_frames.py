@@ -18,6 +18,14 @@ STATE_METHOD = "_ag_ui/state"
 MESSAGES_METHOD = "_ag_ui/messages"
 """Holds a MESSAGES_SNAPSHOT as its difference from the messages before it."""
 
+AG_UI_META = "agUi"
+"""The key in a frame's `_meta` for the original AG-UI event. The value is empty if other frames hold it.
+
+In a content block's `_meta` and in a prompt's `_meta.relay`, it has what ACP's form lacks of the request.
+"""
+RUN_META = "agUiRun"
+"""The key in an answer's `_meta` for the `runId` and `parentRunId` of the run that brought the answer."""
+
 _DELTA_EVENTS = ("TOOL_CALL_ARGS", "TEXT_MESSAGE_CONTENT", "REASONING_MESSAGE_CONTENT")
 
 

@@ -14,6 +14,9 @@ CHUNK_METHOD = "_ai_sdk/chunk"
 MESSAGE_METHOD = "_ai_sdk/message"
 """Holds a whole `message` that was imported."""
 
+AI_SDK_META = "aiSdk"
+"""The key in a frame's `_meta` for what ACP has no place for. In `_meta.relay`, it describes the request."""
+
 
 def around_delta(entry: Entry) -> tuple[bytes, bytes] | None:
     """For a chunk that continues a call's input: its frame's bytes around the `inputTextDelta`."""

@@ -12,7 +12,9 @@ import msgspec
 from msgspec import Raw
 
 from relay.protocol import frames, jsontext
+from relay.protocol.elicitations import ELICITATION_METHOD
 from relay.protocol.errors import RelayError
+from relay.protocol.permissions import PERMISSION_METHOD
 from relay.protocol.turns import MarkedFrame
 
 # Kinds that are not here pass, since ACP adds new ones.
@@ -102,9 +104,9 @@ def check_reply(question: bytes, result: Mapping[str, Raw]) -> None:
     method = jsontext.string(frame.method)
     if "stopReason" in result:
         raise RelayError("invalid_reply", 'a reply cannot hold a "stopReason"')
-    if method == "elicitation/create" and jsontext.string(result.get("action")) not in _ACTIONS:
+    if method == ELICITATION_METHOD and jsontext.string(result.get("action")) not in _ACTIONS:
         raise RelayError("invalid_reply", f'"result.action" must be one of {", ".join(_ACTIONS)}')
-    if method == "session/request_permission":
+    if method == PERMISSION_METHOD:
         outcome = jsontext.members(result.get("outcome", b""))
         kind = jsontext.string(outcome.get("outcome"))
         if kind not in ("selected", "cancelled"):

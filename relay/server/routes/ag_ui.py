@@ -20,13 +20,13 @@ from relay.dialects.ag_ui.events import (
 from relay.dialects.ag_ui.for_endpoint import ENDPOINT_ID_META
 from relay.dialects.ag_ui.ordering import with_results_after_calls
 from relay.dialects.ag_ui.requests import NewPrompt, RunAgentInput, RunRequest, result_of
-from relay.dialects.ag_ui.spans import AG_UI_META, RUN_META
 from relay.dialects.ag_ui.stored import StoredThread
 from relay.dialects.chat.dialect import DONE
 from relay.dialects.chat.encoder import Events, unnamed_events
 from relay.dialects.chat.page_tools import INPUT_META, RESULTS_META
 from relay.pacing import paced
 from relay.protocol import jsontext, turns
+from relay.protocol.conversation.ag_ui_frames import AG_UI_META, RUN_META
 from relay.protocol.conversation.folded import FoldedTurn
 from relay.protocol.conversation.items import Object
 from relay.protocol.errors import RelayError

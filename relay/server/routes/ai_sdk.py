@@ -12,12 +12,12 @@ from relay.dialects.ai_sdk import imports
 from relay.dialects.ai_sdk import messages as stored
 from relay.dialects.ai_sdk.assistant import chunks_of, with_results
 from relay.dialects.ai_sdk.chunks import ChunkEncoder, assistant_id
-from relay.dialects.ai_sdk.recording import AI_SDK_META
 from relay.dialects.ai_sdk.requests import AiSdkBody, Approval, ChatRequest
 from relay.dialects.ai_sdk.user import user_message
 from relay.dialects.chat import content, page_tools
 from relay.dialects.chat.page_tools import ToolResult
 from relay.pacing import paced
+from relay.protocol.conversation.ai_sdk_frames import AI_SDK_META
 from relay.protocol.conversation.folded import FoldedTurn
 from relay.protocol.conversation.items import Object, blocks_in, object_or_empty
 from relay.protocol.errors import RelayError
