@@ -11,8 +11,8 @@ import click
 
 from relay.agents.publishing.sender import Sender
 from relay.agents.publishing.targets import open_target
+from relay.agents.tap.omissions import OMISSIONS
 from relay.agents.tap.passthrough import Tap
-from relay.agents.tap.recording import OMISSIONS
 from relay.cli.options import with_settings
 from relay.cli.terminal import printable
 from relay.protocol.names import check_name

@@ -5,11 +5,12 @@ from typing import Self
 from relay.settings import Settings
 from relay.store.archive.archive import Archive
 from relay.store.archive.files import FileStore, no_such_file
-from relay.store.bucket.cache import ArchiveStats, SegmentCache
+from relay.store.bucket.cache import SegmentCache
 from relay.store.bucket.client import Bucket, local_folder
 from relay.store.bucket.contents import ReportProgress
 from relay.store.bucket.file_layout import PART_BYTES, StoredFile
 from relay.store.bucket.marker import Marker
+from relay.store.bucket.stats import ArchiveStats
 from relay.store.index.session_index import SessionIndex
 from relay.store.install.install import Install
 from relay.store.install.policy import PolicyRevision

@@ -7,7 +7,6 @@ From the client: prompts, cancels and successful answers. All else is left out, 
 
 import hashlib
 import re
-from typing import Any
 
 import msgspec
 
@@ -18,10 +17,6 @@ from relay.protocol.turns import MarkedFrame
 _REPLAYS = ("session/load", "session/resume")
 _MOST_CHILDREN = 100_000
 _NOT_IN_NAMES = re.compile(r"[%/{}*\s\x00-\x1f\x7f-\x9f]")
-
-_THOUGHTS = ("agent_thought", "agent_thought_chunk")
-_TOOL_OUTPUT = ("tool_call_content_chunk", "terminal_update", "terminal_output_chunk")
-_TOOL_IO = ("rawInput", "rawOutput", "content", "_meta")
 
 
 class TappedFrame(msgspec.Struct):
@@ -142,24 +137,3 @@ def session_name(prefix: str, session: str) -> str:
     """An agent's id may be any string. What a session id cannot hold is percent-encoded."""
     name = prefix + _NOT_IN_NAMES.sub(lambda match: "".join(f"%{b:02X}" for b in match[0].encode()), session)
     return name if len(name) <= 200 else f"{name[:183]}~{hashlib.sha256(name.encode()).hexdigest()[:16]}"
-
-
-def omit_thoughts(frame: dict[str, Any]) -> dict[str, Any] | None:
-    return None if jsontext.member(frame, "params", "update", "sessionUpdate") in _THOUGHTS else frame
-
-
-def omit_tool_io(frame: dict[str, Any]) -> dict[str, Any] | None:
-    """Tool calls keep their title, kind, status and locations."""
-    if jsontext.member(frame, "params", "update", "sessionUpdate") in _TOOL_OUTPUT:
-        return None
-    inside = [frame.get("params")]
-    while inside:
-        if isinstance(value := inside.pop(), dict):
-            if "toolCallId" in value:
-                for name in _TOOL_IO:
-                    value.pop(name, None)
-            inside += value.values()
-    return frame
-
-
-OMISSIONS = {"thoughts": omit_thoughts, "tool-io": omit_tool_io}

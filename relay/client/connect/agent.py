@@ -7,10 +7,10 @@ from importlib.metadata import version
 from typing import Any
 
 from relay.client.client import Client
+from relay.client.connect.config_options import ConfigOptions
 from relay.client.connect.context import SessionContext
 from relay.client.connect.editor import Editor, Method
 from relay.client.connect.session import OpenSession
-from relay.client.connect.updates import ConfigOptions
 from relay.client.documents import Agent, Session
 from relay.client.events import Event
 from relay.client.following import follow

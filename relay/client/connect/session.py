@@ -6,10 +6,10 @@ import logging
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
+from relay.client.connect.config_options import ConfigOptions
 from relay.client.connect.context import SessionContext, retry_through_outage
 from relay.client.connect.dialogs import Dialogs
 from relay.client.connect.prompts import Prompt
-from relay.client.connect.updates import ConfigOptions
 from relay.client.events import End, Event, Frame, Gap, Invalid, Live, Reset
 from relay.protocol import elicitations
 from relay.protocol.conversation.items import (

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from starlette.requests import Request
 
 from relay.protocol.errors import RelayError
-from relay.server.access.keys import AccessKeys
+from relay.server.access.access_keys import AccessKeys
 from relay.server.access.tokens import Tokens
 from relay.server.access.worker_keys import WorkerKeys
 from relay.services import grants

@@ -12,7 +12,7 @@ from relay.store.archive.catalog import Catalog, Locked
 from relay.store.archive.mover import Mover, RedisBehind
 from relay.store.archive.owner_check import OwnerCheck
 from relay.store.archive.sweeper import Sweeper
-from relay.store.bucket.cache import ArchiveStats
+from relay.store.bucket.stats import ArchiveStats
 from relay.store.install.install import Install
 from relay.store.jobs import GRACE_SECONDS, Job, JobTopic
 from relay.store.log.migration import Migration

@@ -13,10 +13,10 @@ from relay.protocol.offsets import epoch_ms
 from relay.store.archive.catalog import ArchiveState, Catalog
 from relay.store.archive.tombstones import Deletes
 from relay.store.bucket import file_layout, layout
-from relay.store.bucket.cache import ArchiveStats
 from relay.store.bucket.client import Bucket
 from relay.store.bucket.contents import read_manifest
 from relay.store.bucket.file_layout import FileObject
+from relay.store.bucket.stats import ArchiveStats
 from relay.store.install.install import Install
 from relay.store.jobs import GRACE_SECONDS, Job, JobTopic
 

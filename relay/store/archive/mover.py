@@ -21,12 +21,13 @@ from relay.protocol.reads.entries import Entry
 from relay.store.archive.backlog import Backlog
 from relay.store.archive.catalog import ArchiveState, Catalog
 from relay.store.bucket import folded_segments, layout, segments
-from relay.store.bucket.cache import ArchiveStats, SegmentCache
+from relay.store.bucket.cache import SegmentCache
 from relay.store.bucket.client import Bucket
 from relay.store.bucket.contents import (
     read_manifest,
 )
 from relay.store.bucket.layout import MANIFEST, Manifest, Segment
+from relay.store.bucket.stats import ArchiveStats
 from relay.store.install.install import Install
 from relay.store.install.policy import Policy
 from relay.store.jobs import GRACE_SECONDS, Job, JobTopic

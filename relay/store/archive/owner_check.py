@@ -8,9 +8,9 @@ from relay.protocol.errors import RelayError
 from relay.store.archive.claims import Standing
 from relay.store.archive.ownership import ADVICE, Ownership
 from relay.store.bucket import layout
-from relay.store.bucket.cache import ArchiveStats
 from relay.store.bucket.client import Bucket, BucketError
 from relay.store.bucket.marker import Marker
+from relay.store.bucket.stats import ArchiveStats
 from relay.store.install.install import Install
 from relay.store.redis.failures import RedisUnavailable
 

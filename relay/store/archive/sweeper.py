@@ -14,9 +14,9 @@ from relay.store.archive.file_sweeper import FileSweeper
 from relay.store.archive.mover import Mover
 from relay.store.archive.tombstones import covers
 from relay.store.bucket import layout
-from relay.store.bucket.cache import ArchiveStats
 from relay.store.bucket.client import Bucket
 from relay.store.bucket.contents import named_segments, read_manifest
+from relay.store.bucket.stats import ArchiveStats
 from relay.store.install.install import Install
 from relay.store.jobs import GRACE_SECONDS, Job, JobTopic
 

@@ -2,9 +2,8 @@
 
 import asyncio
 import logging
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -15,6 +14,7 @@ from relay.store.bucket.client import Bucket
 from relay.store.bucket.layout import Segment
 from relay.store.bucket.marker import Marker
 from relay.store.bucket.segments import Block
+from relay.store.bucket.stats import ArchiveStats
 
 logger = logging.getLogger("relay")
 
@@ -24,21 +24,6 @@ _KEEPING_BYTES = 1024  # The memory that a cached segment takes, however small i
 
 _Parser = Callable[[bytes], object]
 """Returns None for an object that is damaged."""
-
-
-@dataclass
-class ArchiveStats:
-    """What a process has done with the archive, for its metrics."""
-
-    up: bool = False
-    is_owner: bool = True
-    backlog: int = 0
-    backlog_seconds: float = 0
-    moved: int = 0
-    erased: int = 0
-    reads: int = 0
-    damaged: int = 0
-    failures: Counter[str] = field(default_factory=lambda: Counter(read=0, move=0, sweep=0))
 
 
 class SegmentCache:

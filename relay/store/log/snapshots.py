@@ -17,7 +17,8 @@ from relay.store.install.install import Install
 from relay.store.log.archived import ArchivedPages
 from relay.store.log.backwards import BackwardReader, RawEntry
 from relay.store.log.bare import BareReader
-from relay.store.log.memory import Budget, ReadAhead, SharedFetches
+from relay.store.log.memory import Budget, SharedFetches
+from relay.store.log.read_ahead import ReadAhead
 from relay.store.log.refusals import refusal
 from relay.store.redis import scripts
 from relay.store.redis.address import Node

@@ -7,7 +7,7 @@ import pytest
 
 from relay import Publisher, Settings
 from relay.store import Store
-from relay.store.log.memory import ReadAhead
+from relay.store.log.read_ahead import ReadAhead
 from relay.store.sizes import PAGE_BYTES, SHARED_BYTES
 from tests.harness.proxy import Proxy
 from tests.harness.streams import append, chunk, lines, names_of, read, texts_of
