@@ -35,7 +35,9 @@ def turn_in_id(message_id: object) -> int:
 async def from_message_start(paths: Paths, path: list[FoldedTurn]) -> list[FoldedTurn]:
     """The path with as many earlier turns as it takes not to begin in the middle of a message."""
     earlier, first = list[FoldedTurn](), path[0] if path else None
-    while first and stored.goes_on(first) and (parent := paths.tree.parent(first.id, first.previous)):
+    while (
+        first and stored.continues_message(first) and (parent := paths.tree.parent(first.id, first.previous))
+    ):
         if (first := await paths.turn(parent)).entries:
             earlier.append(first)
     return [*reversed(earlier), *path]

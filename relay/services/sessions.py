@@ -362,11 +362,11 @@ class SessionService:
         return ClientFrames(self._grant.subject, limits)
 
     async def _state_to_prompt(
-        self, session: str, question: str = "", *, known: Session | None = None
+        self, session: str, request_key: str = "", *, known: Session | None = None
     ) -> Session:
         """The session's summary, if the caller may talk to its agent."""
         grants.require(self._grant, "prompt", session)
-        state = known or await self._log.summary(session, question=question)
+        state = known or await self._log.summary(session, request_key=request_key)
         if state.agent:
             grants.require_agent(self._grant, state.agent)
         return state

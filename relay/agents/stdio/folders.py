@@ -208,7 +208,7 @@ class Folders:
 
 
 async def _is_its_own(runner: TurnRunner, folder: Path, status: SessionStatus) -> bool:
-    """Whether a folder with no record, as release 2 left them, is this session's and not an earlier one's.
+    """Whether a folder with no record, as version 0.2 left them, is this session's and not an earlier one's.
 
     It is if it has changed since the session was made, and the session has had a turn before this one.
     """

@@ -124,7 +124,7 @@ class MessagesRecorder:
         if old == new or old | {"id": new["id"]} == new:
             return True
         has_parts = old.get("role") == new["role"] == "user" and isinstance(old.get("content"), list)
-        if not has_parts or _words(old) != _words(new):
+        if not has_parts or _text_of(old) != _text_of(new):
             return False
         return old["id"] in self.with_uploads or len(jsontext.dumps(new)) > self._limits.frame_bytes // 2
 
@@ -225,19 +225,19 @@ def _renamed(added: list[Object], removed: Mapping[str, Object]) -> dict[str, st
     """The old id of each new message that only takes the place of a removed one, by the new id."""
     candidates: dict[bytes, list[str]] = {}
     for name, message in removed.items():
-        candidates.setdefault(_gist(message), []).append(name)
-    return {each["id"]: olds.pop(0) for each in added if (olds := candidates.get(_gist(each)))}
+        candidates.setdefault(_content_key(message), []).append(name)
+    return {each["id"]: olds.pop(0) for each in added if (olds := candidates.get(_content_key(each)))}
 
 
-def _gist(message: Object) -> bytes:
+def _content_key(message: Object) -> bytes:
     calls = call_ids_in(message)
-    text = None if calls or message["role"] == "tool" else _words(message)
+    text = None if calls or message["role"] == "tool" else _text_of(message)
     return jsontext.dumps(
         [message["role"], message.get("subagentRunId"), calls, message.get("toolCallId"), text]
     )
 
 
-def _words(message: Object) -> str:
+def _text_of(message: Object) -> str:
     content = message.get("content")
     return (
         content
@@ -247,4 +247,4 @@ def _words(message: Object) -> str:
 
 
 def _agents_text(message: Object | None) -> str:
-    return _words(message) if message and message["role"] in _CHUNKS else ""
+    return _text_of(message) if message and message["role"] in _CHUNKS else ""

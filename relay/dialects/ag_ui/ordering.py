@@ -19,7 +19,7 @@ def call_ids_in(message: Object) -> list[str]:
 
 def with_results_after_calls(messages: list[Object]) -> list[Object]:
     has_results = any(message["role"] == "tool" for message in messages)
-    if not (has_results and (caller_of := _strays(messages))):
+    if not (has_results and (caller_of := _misplaced_results(messages))):
         return messages
     results_of = defaultdict[int, list[Object]](list)
     for place in sorted(caller_of):
@@ -35,7 +35,7 @@ def with_results_after_calls(messages: list[Object]) -> list[Object]:
     return ordered
 
 
-def _strays(messages: Sequence[Object]) -> dict[int, int]:
+def _misplaced_results(messages: Sequence[Object]) -> dict[int, int]:
     """For the place of each result that has to move, the place of the message with its call.
 
     Models reuse call ids, so a result belongs to the nearest call before it that has no other.

@@ -12,7 +12,7 @@ from relay.protocol.errors import RelayError
 from relay.protocol.jsontext import member, without
 
 _TYPE_META = "partType"
-"""Release 2 kept only the part's type, under this key."""
+"""Version 0.2 kept only the part's type, under this key."""
 _MEDIA_PARTS = ("image", "audio", "video")
 
 

@@ -69,7 +69,7 @@ class StoredThread(Thread):
         self.paused_at = 0
         """The offset of the pending request at which the last turn's messages stop, or 0."""
         self.prompts: dict[int, StoredPrompt] = {}
-        """Each turn's, oldest first."""
+        """Each turn's prompt, by the turn's id, oldest first."""
         self.cut_off: set[int] = set()
         """The turns that a Stop or a failure has ended before their agent did."""
         self._turns: dict[int, _StoredTurn] = {}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from relay.dialects.ai_sdk.chunks import assistant_id
-from relay.dialects.ai_sdk.messages import goes_on, messages
+from relay.dialects.ai_sdk.messages import continues_message, messages
 from relay.dialects.chat.page_tools import INPUT_META
 from relay.protocol import jsontext, turns
 from relay.protocol.conversation.ai_sdk_frames import AI_SDK_META
@@ -19,7 +19,7 @@ def chat_for_endpoint(
 ) -> Pausable[AiSdkChat]:
     """`path` ends with the turn that the worker runs."""
     found = yield from messages(session, path, with_running=True, for_endpoint=True)
-    has_own_message = not goes_on(path[-1])
+    has_own_message = not continues_message(path[-1])
     unanswered = {assistant_id(turn.id) for turn in path}
     found = [each for each in found if not (each.get("id") in unanswered and _is_empty(each))]
     if found and found[-1].get("role") == "assistant" and has_own_message and not _has_output(found[-1]):

@@ -40,7 +40,7 @@ def stored_turn(session: str, turn: FoldedTurn) -> Pausable[StoredTurn]:
     return (yield from turn.view("ai-sdk", partial(_stored_turn, session, turn)))
 
 
-def goes_on(turn: FoldedTurn) -> bool:
+def continues_message(turn: FoldedTurn) -> bool:
     """Whether the turn has no user's message, and goes on with the assistant's message before it."""
     if not turn.entries or page_tools.RESULT_META.encode() not in turn.entries[0].frame:
         return False
@@ -86,12 +86,12 @@ def _stored_turn(session: str, turn: FoldedTurn) -> Pausable[StoredTurn]:
     entries = yield from as_if_revised(turn.id, without_own_revisions(turn.entries, AI_SDK_META))
     chunks, paused_at = yield from encode_stored_turn(encoder, entries)
     chunks += encoder.close_text()
-    yield from _apply([] if goes_on(turn) else chunks, turn.id, answer := AssistantMessages())
+    yield from _apply([] if continues_message(turn) else chunks, turn.id, answer := AssistantMessages())
     return StoredTurn(
         page_tools.results_in_prompt(prompt),
         user_message(turn.id, prompt),
         answer.messages,
-        chunks if goes_on(turn) else None,
+        chunks if continues_message(turn) else None,
         bool(paused_at),
         encoder.is_from_route,
         any(chunk["type"] == WHOLE_MESSAGE for chunk in chunks),
@@ -100,10 +100,10 @@ def _stored_turn(session: str, turn: FoldedTurn) -> Pausable[StoredTurn]:
 
 def _apply(chunks: Events, turn: int, answer: AssistantMessages) -> Pausable[None]:
     # The chunks were made without the earlier turns, which have the id of their message.
-    spare_id = assistant_id(turn) if answer.has_id else None
+    fallback_id = assistant_id(turn) if answer.has_id else None
     for chunk in chunks:
         answer.apply(
-            chunk | {"messageId": None} if spare_id and chunk.get("messageId") == spare_id else chunk
+            chunk | {"messageId": None} if fallback_id and chunk.get("messageId") == fallback_id else chunk
         )
         yield
 

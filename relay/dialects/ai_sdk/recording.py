@@ -47,7 +47,7 @@ class ChunkRecorder:
         self._in_step: list[Object] = []
         """What names each message and call of the current step in a revision."""
         self._open_calls: set[str] = set()
-        """Those of the current step. Another input for one of these makes no new call."""
+        """The current step's calls that have no outcome. Another input for such a call makes no new call."""
 
     def start(self) -> Object:
         return frames.notification(RESPONSE_METHOD, {"sessionId": self._session})

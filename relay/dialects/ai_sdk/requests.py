@@ -120,7 +120,7 @@ class ChatRequest:
                 )
         return found
 
-    def is_level_with(self, logged: Object) -> bool:
+    def is_up_to_date_with(self, logged: Object) -> bool:
         """Whether the client has all of the message, and has added nothing but results."""
         return _outline(self.answer) == _outline(with_results(logged, self.results(logged)))
 

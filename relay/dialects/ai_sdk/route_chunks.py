@@ -9,9 +9,9 @@ _NOT_OF_THE_MESSAGE = ("abort", "error")
 
 
 class RouteChunks:
-    def __init__(self, spare_id: str) -> None:
-        """The message gets `spare_id` if the route names none. A client's own id would stay unknown."""
-        self._id = spare_id
+    def __init__(self, fallback_id: str) -> None:
+        """The message gets `fallback_id` if the route names none. A client's own id would stay unknown."""
+        self._id = fallback_id
         self._waiting: Events | None = []
         """The response's first chunks, until one shows something. An id would show an empty message."""
         self._deltas: dict[object, Object] = {}

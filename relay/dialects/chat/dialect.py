@@ -11,7 +11,7 @@ from typing import cast
 import msgspec
 
 from relay.dialects import HEARTBEAT
-from relay.dialects.chat.encoder import Events, SharedRun, TurnEncoder
+from relay.dialects.chat.encoder import Events, GroupSerializer, TurnEncoder
 from relay.dialects.chat.gate import RequestGate
 from relay.protocol import jsontext, turns
 from relay.protocol.conversation import placeholders
@@ -70,13 +70,13 @@ class _SharedDeltas(_Chunks, frozen=True):
         )
 
 
-class _RunDeltas(_Chunks, frozen=True):
-    """Has a state, so it must be called once for each batch."""
+class _NumberedDeltas(_Chunks, frozen=True):
+    """For a protocol that numbers its events. It counts them, so it must be called once for each batch."""
 
-    run: SharedRun
+    serializer: GroupSerializer
 
     def __call__(self, entries: Sequence[Entry], /) -> bytes:
-        return self.run.serialize(self.texts(entries))
+        return self.serializer.serialize(self.texts(entries))
 
 
 class TurnDialect:
@@ -122,11 +122,15 @@ class TurnDialect:
 
     def group_encoder(self) -> Encoder | None:
         """After `encode_live` has taken a batch: what encodes the next ones for all who are at this event."""
-        chunks, run = self._chunks, self._encoder.start_run()
-        return _RunDeltas(chunks.before_text, chunks.after_text, run) if chunks and run else None
+        chunks, serializer = self._chunks, self._encoder.group_serializer()
+        return (
+            _NumberedDeltas(chunks.before_text, chunks.after_text, serializer)
+            if chunks and serializer
+            else None
+        )
 
     def take_over(self, group_encoder: Encoder) -> None:
-        self._encoder.take_over(cast(_RunDeltas, group_encoder).run)
+        self._encoder.take_over(cast(_NumberedDeltas, group_encoder).serializer)
 
     def encode(self, events: Sequence[Event]) -> Iterable[Piece]:
         for event in events:

@@ -45,7 +45,9 @@ _KEPT_INPUT_BYTES = 1024
 """A finished tool call's input is remembered up to this size, for a later request that names the call."""
 
 
-class SharedRun(Hashable, Protocol):
+class GroupSerializer(Hashable, Protocol):
+    """Serializes a text's further chunks. Readers whose serializers are equal can share one."""
+
     def serialize(self, deltas: Sequence[bytes]) -> bytes: ...
 
 
@@ -165,12 +167,12 @@ class TurnEncoder(ABC):
         """The SSE bytes for further chunks of the text of `delta_template`. Each is a JSON string."""
         raise NotImplementedError
 
-    def start_run(self) -> SharedRun | None:
-        """Does the work of `serialize_deltas` from here on for several readers, until `take_over`."""
+    def group_serializer(self) -> GroupSerializer | None:
+        """What does the work of `serialize_deltas` once for a group of readers, until `take_over`."""
         return None
 
-    def take_over(self, run: SharedRun) -> None:
-        """Move past all that a run has serialized. It is one that equals the last that was started here."""
+    def take_over(self, serializer: GroupSerializer) -> None:
+        """Move past what the group was sent. `serializer` equals this encoder's last `group_serializer`."""
         raise NotImplementedError
 
     def ends_response(self, entry: Entry) -> bool:
@@ -216,10 +218,10 @@ class TurnEncoder(ABC):
         tool = self.tool_of_request[str(offset)] = self._conversation.update_tool(offset, update, self.child)
         return self.encode_tool(tool, update)
 
-    def _tool_update_for(self, params: Object, spare_id: str, child: str | None) -> Object:
+    def _tool_update_for(self, params: Object, fallback_id: str, child: str | None) -> Object:
         """The update after which a tool call shows what the request asks about.
 
-        A chat client can approve only a tool call, so a request that names none gets one with `spare_id`.
+        A chat client can approve only a tool call, so a request that names none gets one with `fallback_id`.
         """
         update = {name: value for name, value in tool_call_in(params).items() if name != "status"}
         update |= {"sessionUpdate": "tool_call_update", "_meta": params.get("_meta")}
@@ -227,7 +229,9 @@ class TurnEncoder(ABC):
             why = {"description": params["description"]} if params.get("description") else {}
             raw_input = update.get("rawInput", {})
             raw_input = why | raw_input if isinstance(raw_input, dict) else raw_input
-            return {"title": params.get("title")} | update | {"toolCallId": spare_id, "rawInput": raw_input}
+            return (
+                {"title": params.get("title")} | update | {"toolCallId": fallback_id, "rawInput": raw_input}
+            )
         if (known := self._conversation.tool(update["toolCallId"], child)) is None:
             return update | {"title": update.get("title") or update.get("name") or params.get("title")}
         if command_in(params) is not None:
@@ -240,7 +244,7 @@ class TurnEncoder(ABC):
         if known.is_over:
             return inherited | update | {"sessionUpdate": "tool_call"}
         was_asked = known in self.tool_of_request.values()
-        return inherited | update | {"toolCallId": spare_id} if was_asked else update
+        return inherited | update | {"toolCallId": fallback_id} if was_asked else update
 
     def encode_completion(self, params: Object) -> Events:
         """The user has finished at the URL that an input request asked them to open."""

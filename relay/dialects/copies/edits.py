@@ -43,7 +43,7 @@ _SHOWN_METHODS = (
     ai_sdk_frames.MESSAGE_METHOD,
 )
 # These leave nothing in a thread, and frameworks put whole messages in them.
-_PASSING_EVENTS = ("RAW", "CUSTOM", "STEP_STARTED", "STEP_FINISHED")
+_TRANSIENT_EVENTS = ("RAW", "CUSTOM", "STEP_STARTED", "STEP_FINISHED")
 _CALL_MEMBERS = {"title", "rawInput", "rawOutput", "content", "locations"}
 
 
@@ -108,13 +108,15 @@ class TurnEditor:
             each.is_dropped |= is_revised and each.frame.get("method") == ai_sdk_frames.MESSAGE_METHOD
             yield
         shown = [each for each in parsed if each.frame and not each.is_dropped]
-        yield from self._put_in(turn, shown, replacements)
+        yield from self._apply_replacements(turn, shown, replacements)
         yield from _drop_unshown(shown)
-        yield from self._keep_apart([each for each in shown if not each.is_dropped])
+        yield from self._avoid_replacing_earlier([each for each in shown if not each.is_dropped])
         return [each for each in parsed if not each.is_dropped]
 
-    def _put_in(self, turn: int, shown: list[Parsed], replacements: Sequence[Entry]) -> Pausable[None]:
-        """Each takes the place of its message's last frame, unless a revision has come after it."""
+    def _apply_replacements(
+        self, turn: int, shown: list[Parsed], replacements: Sequence[Entry]
+    ) -> Pausable[None]:
+        """Put each replacement in place of its message's last frame, unless a revision came after it."""
         last_of = {name_in(each.frame): each for each in shown} if replacements else {}
         for whole in replacements:
             if (name := name_in(frame := jsontext.loads(whole.frame))) and (last := last_of.get(name)):
@@ -123,7 +125,7 @@ class TurnEditor:
                     last.entry, last.frame = replace(last.entry, frame=whole.frame), frame
             yield
 
-    def _keep_apart(self, shown: list[Parsed]) -> Pausable[None]:
+    def _avoid_replacing_earlier(self, shown: list[Parsed]) -> Pausable[None]:
         """Agents reuse ids. A message that is now whole would replace an earlier turn's, unlike a chunk."""
         names = set[Name]()
         for each in shown:
@@ -259,7 +261,9 @@ def _shows_nothing(parsed: Parsed) -> bool:
     if parsed.of_method(ai_sdk_frames.CHUNK_METHOD, "chunk").get("transient"):
         return True
     is_echo = parsed.update.get("sessionUpdate") == "user_message_chunk"
-    return is_echo or parsed.frame.get("method") not in _SHOWN_METHODS or event.get("type") in _PASSING_EVENTS
+    return (
+        is_echo or parsed.frame.get("method") not in _SHOWN_METHODS or event.get("type") in _TRANSIENT_EVENTS
+    )
 
 
 def _replace_message(earlier: list[Parsed], whole: Parsed, content: list[Object]) -> None:

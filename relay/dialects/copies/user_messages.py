@@ -50,7 +50,7 @@ class UserRewrites:
 
     @property
     def offsets(self) -> list[int]:
-        """Of the snapshots whose rewrites the copy gets."""
+        """The offsets of the snapshots whose rewrites the copy gets."""
         return [rewrite.offset for rewrite in self._last.values()]
 
     def read(self, turn: FoldedTurn) -> Pausable[None]:

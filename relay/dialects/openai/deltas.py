@@ -11,8 +11,8 @@ def delta_event(head: bytes, delta: bytes, number: int) -> bytes:
 
 
 @dataclass(slots=True, unsafe_hash=True)
-class DeltaRun:
-    """Runs are equal if they begin alike. Each reader takes over the count and the text when it leaves."""
+class DeltaSerializer:
+    """Two are equal if they start at the same event. A reader that leaves takes over the count and text."""
 
     head: bytes
     number_before: int

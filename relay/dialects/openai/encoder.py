@@ -21,8 +21,8 @@ from relay.dialects import sse_event
 from relay.dialects.ag_ui import usage as token_counts
 from relay.dialects.chat import page_tools
 from relay.dialects.chat.content import File, is_allowed
-from relay.dialects.chat.encoder import Events, SharedRun, TurnEncoder, output_of
-from relay.dialects.openai.deltas import DeltaRun, delta_event
+from relay.dialects.chat.encoder import Events, GroupSerializer, TurnEncoder, output_of
+from relay.dialects.openai.deltas import DeltaSerializer, delta_event
 from relay.dialects.openai.ids import ResponseId
 from relay.dialects.openai.output import KEPT_BYTES, Output, Text, placeholder
 from relay.protocol import frames, jsontext, turns
@@ -78,7 +78,7 @@ class _Call:
     name: str | None = None
     approval: str | None = None
     index: int | None = None
-    """Of its item, while that is open in the current response."""
+    """The index of the call's item, while that item is open in the current response."""
     is_over: bool = False
 
 
@@ -154,14 +154,14 @@ class ResponseEncoder(TurnEncoder):
                 parts.append(delta_event(head, delta, self._number))
         return b"".join(parts)
 
-    def start_run(self) -> DeltaRun | None:
+    def group_serializer(self) -> DeltaSerializer | None:
         is_sent = self._number >= self._starting_after
-        return DeltaRun(self._growing_text()[1], self._number) if is_sent else None
+        return DeltaSerializer(self._growing_text()[1], self._number) if is_sent else None
 
-    def take_over(self, run: SharedRun) -> None:
-        assert isinstance(run, DeltaRun)
-        self._growing_text()[0].grow(bytes(run.escaped))
-        self._number += run.count
+    def take_over(self, serializer: GroupSerializer) -> None:
+        assert isinstance(serializer, DeltaSerializer)
+        self._growing_text()[0].grow(bytes(serializer.escaped))
+        self._number += serializer.count
 
     def _growing_text(self) -> tuple[Text, bytes]:
         """The text of `delta_template`, and the bytes that begin each of its events."""

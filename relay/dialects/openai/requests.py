@@ -21,7 +21,7 @@ OPENAI_META = "openai"
 """The key, in a prompt's `_meta.relay` or an answer's `_meta`, for what only the response repeats."""
 
 SYSTEM_TEXTS = "system"
-"""The key under that one for the system and developer messages of the chat so far."""
+"""The key under `OPENAI_META` for the system and developer messages of the chat so far."""
 
 FOR_THE_AGENT = (
     *("instructions", "tools", "tool_choice", "parallel_tool_calls"),
@@ -77,7 +77,7 @@ class ResponseRequest:
         self.sent = sent = _checked(body)
         self.conversation = member(sent.conversation, "id") or sent.conversation
         self.meta = {name: body[name] for name in FOR_THE_AGENT if name in body}
-        """For the agent."""
+        """The parameters that go to the agent in the prompt's `_meta`."""
         if "tools" in self.meta:  # Any other tool may have the credentials of an MCP server.
             self.meta["tools"] = [tool for tool in sent.tools if tool["type"] == "function"]
         items = [{"role": "user", "content": sent.input}] if isinstance(sent.input, str) else sent.input
@@ -116,7 +116,7 @@ class ResponseRequest:
         return {name: value for name, value in known.items() if value}
 
     def require_own_label(self, pool: str) -> None:
-        """The Agents SDK takes an approval only for an MCP tool that it has declared, so that one may be."""
+        """Refuse any MCP tool but the pool's own, which the Agents SDK must declare to approve calls."""
         for tool in self.sent.tools:
             if tool["type"] == "mcp" and tool.get("server_label") != pool:
                 why = f"the relay calls no MCP server. The agent's own tools have the server_label {pool!r}"
@@ -130,7 +130,7 @@ class ResponseRequest:
 
 
 def system_texts_in(prompt: Object) -> list[str] | None:
-    """Those that a prompt's `params` hand on to the next response. None for a prompt of another API."""
+    """The system texts that a prompt's `params` pass to the next response. None if it is another API's."""
     if not isinstance(kept := member(prompt, "_meta", "relay", OPENAI_META), dict):
         return None
     texts = kept.get(SYSTEM_TEXTS)

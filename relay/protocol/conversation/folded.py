@@ -108,7 +108,7 @@ class FoldedTurn:
         return 2 * self.size + _ENTRY_OBJECT_BYTES * (len(self.entries) + 1)
 
     def prompt_params(self) -> Object:
-        """The `params` of the prompt that the entries begin with. They are empty if there is no such prompt."""
+        """The `params` of the prompt that the entries begin with, or an empty object if there is none."""
         if not self.entries or self.entries[0].mark != turns.PROMPT:
             return {}
         return object_or_empty(jsontext.loads(self.entries[0].frame).get("params"))
@@ -118,7 +118,7 @@ class FoldedTurn:
         return self._views.get(name)
 
     def view(self, name: Hashable, make: Callable[[], Pausable[_View]]) -> Pausable[_View]:
-        """What `make` gives. That is kept with a finished turn, so no caller may change it."""
+        """The result of `make`. A finished turn caches it under `name`, so no caller may change it."""
         if name in self._views:
             kept: _View = self._views[name]
             return kept
@@ -208,7 +208,10 @@ class TurnFolder:
         self._is_fork = is_fork
         self.last, self.following = start.last, start.following
         self._start, self._after, self._entries = start, start.after, list(start.entries)
-        self._compactor, self._cutter = Compactor(first_offsets=True, around=_around), placeholders.Cutter()
+        self._compactor, self._replacer = (
+            Compactor(first_offsets=True, around=_around),
+            placeholders.StringReplacer(),
+        )
         self._is_open = False
 
     def add(self, entries: Iterable[Entry]) -> Pausable[None]:
@@ -251,7 +254,7 @@ class TurnFolder:
         if not self._is_open:
             self._is_open = True
             for entry in self._entries:
-                self._cutter.remember(entry.frame)
+                self._replacer.remember(entry.frame)
                 yield
             if self._entries:  # The next entry may continue its text.
                 self._entries += self._compactor.add([self._entries.pop()])
@@ -264,7 +267,9 @@ class TurnFolder:
             return self._entries.append(entry)
         if len(entry.frame) >= placeholders.LONG_CHARS and _around(entry):
             return self._entries.append(entry)
-        entry = Entry(entry.position, self._cutter.cut(entry.frame, entry.position), entry.turn, entry.mark)
+        entry = Entry(
+            entry.position, self._replacer.replace(entry.frame, entry.position), entry.turn, entry.mark
+        )
         if self._entries and _overrides(entry, self._entries[-1]):
             entry.position = self._entries.pop().position  # An item's key is the offset of its first frame.
         elif ag_ui_frames.effect_on_state(entry) == "sets":
@@ -272,7 +277,7 @@ class TurnFolder:
         self._entries.append(entry)
 
     def _drop_state_changes(self) -> Pausable[None]:
-        """Drop them back to the last request or answer, since a response may resume from there."""
+        """Drop the state changes since the last request or answer. A response may resume from there."""
         others = []
         while self._entries and self._entries[-1].mark not in (turns.ASK, turns.ANSWER):
             effect = ag_ui_frames.effect_on_state(entry := self._entries.pop())

@@ -116,7 +116,7 @@ def _name_of(block: object) -> object:
 
 
 def _exchanges(turn: FoldedTurn, tools: bool) -> Pausable[tuple[Exchange, ...]]:
-    """A turn whose start is trimmed has none."""
+    """A turn whose start is trimmed has no exchanges."""
     if not turn.has_start:
         return ()
     if (simple := simple_turn(turn)) is None:

@@ -50,19 +50,19 @@ class Placeholder(NamedTuple):
         return escaped
 
 
-class Cutter:
+class StringReplacer:
     """Replaces the long strings of one turn. Equal strings get equal placeholders, and so compare equal."""
 
     def __init__(self) -> None:
         self._first_seen: dict[str, Position] = {}
 
     def remember(self, frame: bytes) -> None:
-        """Take note of a frame that was cut earlier."""
+        """Take note of the placeholders that a frame was given earlier."""
         if is_in(frame):
             for found in _IN_JSON.finditer(frame):
                 self._first_seen.setdefault(found[3].decode(), decode_position(found[2]))
 
-    def cut(self, frame: bytes, position: Position) -> bytes:
+    def replace(self, frame: bytes, position: Position) -> bytes:
         if len(frame) < LONG_CHARS or not _may_have_long_string(frame):
             return frame
         message = jsontext.loads(frame)

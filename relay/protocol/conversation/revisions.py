@@ -150,7 +150,7 @@ def _note_call(calls: list[_Call], place: int, update: Object) -> None:
 
 
 def _ranges_in(given: object) -> list[tuple[int, int]]:
-    """There are none unless all are pairs of offsets, and follow each other."""
+    """The ranges, or an empty list unless each is a pair of offsets and all are in order."""
     if not isinstance(given, list) or not all(isinstance(each, list) and len(each) == 2 for each in given):
         return []
     offsets = [offset for each in given for offset in each]

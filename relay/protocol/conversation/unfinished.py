@@ -118,7 +118,7 @@ class _Outputs:
         return not output.is_open_call and output.places[-1] <= self.last_result
 
     def finished_part(self, message: _Output, kept_segments: Collection[str]) -> str | None:
-        """For a message that stays, but that an unfinished step has added to."""
+        """The text to keep of a message that an unfinished step has added to. None for any other message."""
         if not (
             self.has_segments
             and len(message.texts) == len(message.places)
@@ -133,7 +133,9 @@ class _Outputs:
 
 class Unfinished(NamedTuple):
     ranges: list[tuple[int, int]]
+    """The first and the last offset of each stretch of output to withdraw."""
     shortened: dict[str, str]
+    """By message id, the text that is left of each message that an unfinished step had added to."""
 
 
 def find_unfinished(turn: FoldedTurn, kept_segments: Collection[str]) -> Pausable[Unfinished]:

@@ -21,7 +21,7 @@ from relay.settings import Settings
 
 Authorize = Callable[[Request], Awaitable[Grant | None] | Grant | None]
 
-# As a browser writes it; any other form would never match.
+# An origin as a browser writes it. Any other form would never match.
 _ORIGIN = re.compile(r"(?!https://.*:443$|http://.*:80$)[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+")
 
 
@@ -86,7 +86,7 @@ class Access:
             grant = await call.own_credential(scope) or await self._token(call, scope)
         elif not isinstance(grant, Grant):
             raise TypeError(f"authorize must return a Grant or None, not {type(grant).__name__}")
-        call.subject = grant.subject  # a refusal, too, is recorded with it
+        call.subject = grant.subject  # The record of a refusal names the subject too.
         if grant.expires_at is not None and time.time() >= grant.expires_at:
             raise RelayError("unauthorized", "the credential has expired")
         grants.require_scope(grant, scope)

@@ -39,7 +39,7 @@ class Claims:
         if unknown := set(self._default_scopes) - set(SCOPES):
             raise ValueError(f"--jwt-default-scope: there is no scope {min(unknown)!r}")
         pattern = _CLAIM.sub("\0", self._template)
-        if pattern not in ("", "*") and "\0" not in pattern:  # as when a shell has expanded ${sub}
+        if pattern not in ("", "*") and "\0" not in pattern:  # A shell may have expanded ${sub}.
             raise ValueError("--jwt-sessions must be like {sub}:*, with a claim, or * to share all sessions")
         if pattern and (re.search("\0[^:]", pattern) or not names.can_match(pattern.replace("\0", "x"))):
             raise ValueError(

@@ -46,8 +46,8 @@ class PublicKeys:
     async def named(self, key_id: str | None) -> list[jwt.PyJWK]:
         """The keys with that id; without one, all.
 
-        An unknown id waits for a fetch that begins after it came. To refuse it for the sake of the rate would
-        let anyone's made-up id lock out a key that has just been published.
+        For an unknown id, this waits for the next fetch. Refusing the id because the last fetch was recent
+        would let anyone's made-up id lock out a key that has just been published.
         """
         asked_at = time.monotonic()
         while not (found := [key for key in self._keys if key_id in (None, key.key_id)]):
@@ -93,7 +93,7 @@ class PublicKeys:
             return
         self._published, self._keys = published, []
         for fields in published.keys:
-            with contextlib.suppress(jwt.PyJWTError, ValueError, TypeError, KeyError):  # of a kind not for us
+            with contextlib.suppress(jwt.PyJWTError, ValueError, TypeError, KeyError):  # Unusable keys.
                 key = jwt.PyJWK(fields)
                 if key.algorithm_name in ALGORITHMS and key.public_key_use in (None, "sig"):
                     self._keys.append(key)

@@ -244,7 +244,7 @@ async def _go_on(chat: Chat, request: ChatRequest, paths: Paths | None) -> ASGIA
     is_new = not (turn.is_running or chat.resumed)
     # A route may stop after a tool's result, and leave it to the page to ask for the next step.
     is_from_route = await _is_from_route(chat, turn)
-    if is_new and (results or (is_from_route and request.is_level_with(answer.message))):
+    if is_new and (results or (is_from_route and request.is_up_to_date_with(answer.message))):
         parent = None if turn.id == paths.tree.latest else turn.id
         blocks = [result.as_block() for result in results] or [page_tools.NO_RESULT]
         ack = await chat.prompt(blocks, {}, request.meta, parent, {AI_SDK_META: request.form})
@@ -297,7 +297,7 @@ async def _stream(chat: Chat, turn: int, *, afresh: bool = False, is_replay: boo
     """A client that starts `afresh` drops what it has of the message, so it gets the earlier turns too."""
     paths = await chat.paths()
     folded, earlier = await paths.turn(turn), Object()
-    if stored.goes_on(folded) and (parent := paths.tree.parent(turn, folded.previous)):
+    if stored.continues_message(folded) and (parent := paths.tree.parent(turn, folded.previous)):
         earlier = (await answer_of(paths, await paths.turn(parent))).message
     results = page_tools.results_in_prompt(folded.prompt_params()) if earlier and afresh else None
     preface = [] if results is None else chunks_of(with_results(earlier, results), runs_tools=False)

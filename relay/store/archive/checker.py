@@ -15,8 +15,8 @@ from relay.store.bucket import layout, segments
 from relay.store.bucket.client import Bucket
 from relay.store.bucket.contents import (
     ReportProgress,
-    each_at_once,
     folders_in,
+    map_in_batches,
     named_segments,
     read_manifest,
 )
@@ -99,7 +99,7 @@ class Checker:
             again = await self._examine(folder, owners[folder], deep) if found else []
             return [mismatch for mismatch in again if mismatch in found]
 
-        async for mismatches in each_at_once(examine, list(owners), progress, "Checking sessions"):
+        async for mismatches in map_in_batches(examine, list(owners), progress, "Checking sessions"):
             for mismatch in mismatches:
                 yield mismatch
         file_checker = FileChecker(self._bucket, self._catalog, self._jobs, self._install)

@@ -8,7 +8,7 @@ from relay.store.archive.catalog import Catalog
 from relay.store.archive.tombstones import Deletes
 from relay.store.bucket import file_layout
 from relay.store.bucket.client import Bucket
-from relay.store.bucket.contents import ReportProgress, each_at_once
+from relay.store.bucket.contents import ReportProgress, map_in_batches
 from relay.store.install.install import Install
 from relay.store.jobs import Job, JobTopic
 
@@ -29,7 +29,7 @@ class FileChecker:
             again = await self._examine(folder, deletes, deep) if found else []
             return [finding for finding in again if finding in found]
 
-        async for findings in each_at_once(examine, folders, progress, "Checking files"):
+        async for findings in map_in_batches(examine, folders, progress, "Checking files"):
             for finding in findings:
                 yield finding
 

@@ -21,8 +21,8 @@ from relay.store.bucket import layout
 from relay.store.bucket.client import Bucket
 from relay.store.bucket.contents import (
     ReportProgress,
-    each_at_once,
     folders_in,
+    map_in_batches,
     read_manifest,
 )
 from relay.store.bucket.layout import Manifest
@@ -138,11 +138,11 @@ class Restorer:
                     return RestoreOutcome("deleted", folder)
                 return await self._restore(folder, is_last=last_of[folder.rpartition("/")[0]] == folder)
 
-            async for outcome in each_at_once(one, folders, progress, "Restoring"):
+            async for outcome in map_in_batches(one, folders, progress, "Restoring"):
                 yield outcome
             look_after = functools.partial(self._sweeper.of_files.after_restore, deletes=deletes)
             if of_files:
-                async for _ in each_at_once(look_after, of_files, progress, "Looking at files"):
+                async for _ in map_in_batches(look_after, of_files, progress, "Looking at files"):
                     pass
             await self._outbox.flush(with_activity=True)
 

@@ -10,7 +10,7 @@ from relay.store.archive.file_sweeper import objects_among, session_of
 from relay.store.archive.ownership import ADVICE, Ownership
 from relay.store.bucket import layout
 from relay.store.bucket.client import Bucket
-from relay.store.bucket.contents import ReportProgress, each_at_once, folders_in, read_manifest
+from relay.store.bucket.contents import ReportProgress, folders_in, map_in_batches, read_manifest
 from relay.store.redis.connections import Connections
 from relay.store.redis.keys import Keys, slot_of
 from relay.store.redis.scanning import scan_sessions
@@ -30,7 +30,7 @@ class Unrestored:
         async for sessions in scan_sessions(self._connections, self._keys, "state"):
             lacking.difference_update(map(layout.hash_of, sessions))
         unknown = [folder for folder in (*folders, *of_files) if folder.split("/")[1] in lacking]
-        reads = each_at_once(self._session_in, unknown, progress, "Reading what only the bucket has")
+        reads = map_in_batches(self._session_in, unknown, progress, "Reading what only the bucket has")
         found = [session async for session in reads if session]
         for start in range(0, len(found), _AT_ONCE):
             members = [part for session in found[start : start + _AT_ONCE] for part in (0, session)]

@@ -20,7 +20,7 @@ logger = logging.getLogger("relay")
 
 _SEGMENTS_AT_ONCE = 8
 _FOLDED_AT_ONCE = 24  # These are small, and a search reads one for each of a user's chats.
-_KEEPING_BYTES = 1024  # The memory that a cached segment takes, however small it is.
+_OVERHEAD_BYTES = 1024  # The memory that a cached segment takes, however small it is.
 
 _Parser = Callable[[bytes], object]
 """Returns None for an object that is damaged."""
@@ -81,8 +81,8 @@ class SegmentCache:
             data = await self._get(path)
             if data is None or (parsed := parse(data)) is None:
                 return None
-        self._kept[path] = parsed, _KEEPING_BYTES + len(data)
-        self._room -= _KEEPING_BYTES + len(data)
+        self._kept[path] = parsed, _OVERHEAD_BYTES + len(data)
+        self._room -= _OVERHEAD_BYTES + len(data)
         while self._room < 0:
             self._room += self._kept.popitem(last=False)[1][1]
         return parsed

@@ -45,9 +45,10 @@ async def has_sessions(bucket: Bucket) -> bool:
     return await anext(bucket.walk(layout.SESSIONS), None) is not None
 
 
-async def each_at_once(
+async def map_in_batches(
     work: Callable[[str], Awaitable[T]], folders: list[str], progress: ReportProgress, doing: str
 ) -> AsyncIterator[T]:
+    """The result of `work` for each folder, in order. The folders of one batch are worked on at once."""
     for start in range(0, len(folders), _AT_ONCE):
         progress(doing, start, len(folders))
         for result in await asyncio.gather(

@@ -36,7 +36,7 @@ class StoredFile(msgspec.Struct, frozen=True, rename="camel"):
     part_bytes: Annotated[int, msgspec.Meta(ge=1)]
     """The size of each part but the last."""
     crc32: list[int]
-    """Of each part."""
+    """The checksum of each part."""
 
     @property
     def folder(self) -> str:

@@ -91,8 +91,8 @@ function operations.survey()
   elseif length > (request.most or length) then
     cause, count = 'overflow', math.min(request.page, length - request.most)
   end
-  local doomed = count > 0 and redis.call('XRANGE', queue, '-', last, 'COUNT', count) or {}
-  return {length, oldest_ms, has_turned_off and 1 or 0, cause, doomed}
+  local to_give_up = count > 0 and redis.call('XRANGE', queue, '-', last, 'COUNT', count) or {}
+  return {length, oldest_ms, has_turned_off and 1 or 0, cause, to_give_up}
 end
 
 return operations[request.op]()

@@ -41,7 +41,8 @@ class Conversations:
         self.budget = Budget(settings.max_buffered_bytes // 2)
         """The memory for the long documents that are being made of folded turns.
 
-        It is not the readers' budget, because who holds a part of it may wait for that one.
+        This is apart from the readers' budget. A response that has reserved memory here may then wait for the
+        readers' budget, and with a single budget it could wait for itself.
         """
         self._ended: dict[str, int] = {}
         """For each session, how many turns have ended and are not yet folded."""

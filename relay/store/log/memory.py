@@ -76,14 +76,14 @@ class Budget:
         return self.used + self._need(size) <= self._limit
 
     async def _wait(self, size: int) -> Reservation:
-        turn: asyncio.Future[Reservation] = asyncio.get_running_loop().create_future()
-        self._waiting[turn] = size
+        waiter: asyncio.Future[Reservation] = asyncio.get_running_loop().create_future()
+        self._waiting[waiter] = size
         if self._serving is None or self._serving.done():
             self._serving = asyncio.create_task(self._serve())
         try:
-            return await turn
+            return await waiter
         finally:
-            self._waiting.pop(turn, None)
+            self._waiting.pop(waiter, None)
 
     async def _serve(self) -> None:
         stuck = 0
@@ -100,14 +100,14 @@ class Budget:
         A small reservation may overtake one that does not fit.
         """
         granted = passed = False
-        for turn, size in list(self._waiting.items()):
-            if turn.done():
+        for waiter, size in list(self._waiting.items()):
+            if waiter.done():
                 continue
             if (first_anyway and not granted) or (
                 self._fits(size) and (not passed or size * 16 < self._limit)
             ):
-                del self._waiting[turn]
-                turn.set_result(Reservation(self, size))
+                del self._waiting[waiter]
+                waiter.set_result(Reservation(self, size))
                 granted = True
             else:
                 passed = True

@@ -24,7 +24,7 @@ local function migrate_turn()
     state:set('waiting_since', is_suspended and state:get('tail') or turn)
   end
   for _, name in ipairs({'waiting', 'resumed', unpack(is_suspended and {'holder', 'replies'} or {})}) do state:set(name, nil) end
-  -- Release 1 ended turns, and closed sessions, without clearing what only release 2 knew of.
+  -- Version 0.1 ended turns, and closed sessions, without clearing what only version 0.2 knew of.
   if not is_suspended then state:set('suspension', nil) end
   if (state:number('spoke') or 0) < turn or turn <= 0 then state:set('spoke', nil) end
   if state:get('timing') and cmsgpack.unpack(state:get('timing')).turn ~= turn then state:set('timing', nil) end
@@ -35,7 +35,7 @@ local function migrate_turn()
   upgrade.needs_waking = turn > 0 or state:get('queue') ~= nil
 end
 
--- Release 1 kept neither a session's time nor its title. The caller reads them from the log.
+-- Version 0.1 kept neither a session's time nor its title. The caller reads them from the log.
 local function migrate_document()
   upgrade.lacks_document = not state:get('created')
   if upgrade.lacks_document then

@@ -1,6 +1,6 @@
 """Bringing sessions up to the storage format, and to the install's policy. Doing it twice does no harm.
 
-This is the only code that knows format 1, which releases 1 and 2 wrote. migration.lua has what differs.
+This is the only code that knows format 1, which versions 0.1 and 0.2 wrote. migration.lua has what differs.
 """
 
 import asyncio

@@ -98,7 +98,7 @@ class Import(Operation, tag="import_turns"):
     agent: str
     fields: dict[str, str]
     digest: str
-    """The hash of what is imported, by which a repeat is told from another import."""
+    """The hash of what is imported, which distinguishes a repeat from another import."""
 
 
 class ChangePool(Operation, tag="change_pool"):
@@ -201,7 +201,7 @@ class Result(msgspec.Struct, gc=False):
     prompt: str = ""
     prompt_frame: str = ""
     claims: str = ""
-    """Those two are only for a worker that has just claimed the turn."""
+    """`prompt_frame` and `claims` are set only for a worker that has just claimed the turn."""
     cancelled: bool = False
     replies: list[str] = []
     large_reply: tuple[int, int] | None = None
@@ -212,7 +212,7 @@ class Result(msgspec.Struct, gc=False):
     queued: str = ""
     created: bool = False
     created_ms: int = 0
-    """Only a load is told this."""
+    """When the session was made. Only the result of a `Load` has this."""
     updated_ms: int = 0
     retention_ms: int | None = None
     added: int = 0

@@ -286,10 +286,13 @@ class SessionLog:
     async def fields_of(self, sessions: Sequence[str], names: Sequence[str]) -> list[list[bytes | None]]:
         return await self._many_states.fields(sessions, names)
 
-    async def summary(self, session: str, *, question: str = "") -> Session:
-        """Like `state`, but without the pending requests, which can be many. `question` is the key of one."""
-        if question:
-            return await self._reader.state(session, question)
+    async def summary(self, session: str, *, request_key: str = "") -> Session:
+        """Like `state`, but without the pending requests, which can be many.
+
+        With `request_key`, the result has that one request, if it is pending.
+        """
+        if request_key:
+            return await self._reader.state(session, request_key)
         if isinstance(state := (await self.summaries([session]))[session], RelayError):
             raise state
         return state

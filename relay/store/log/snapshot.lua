@@ -65,7 +65,7 @@ local function point_to_frames(snapshot)
   end
   snapshot.ending, snapshot.pending = state:get('ending') and point(state:number('ending')), {}
   for key, offset in state:list('pending'):each() do
-    if key == (request.question or key) then snapshot.pending[#snapshot.pending + 1] = point(tonumber(offset)) end
+    if key == (request.request_key or key) then snapshot.pending[#snapshot.pending + 1] = point(tonumber(offset)) end
   end
 end
 

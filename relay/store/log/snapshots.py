@@ -143,13 +143,15 @@ class LogReader:
         self.budget = Budget(settings.max_buffered_bytes)
         self.shared = SharedFetches(self.budget)
 
-    async def state(self, session: str, question: str | None = None) -> Session:
+    async def state(self, session: str, request_key: str | None = None) -> Session:
         """The session without its last ending. This never waits for readers' memory.
 
-        With `question`, only the request with that key counts as pending.
+        With `request_key`, only the request with that key counts as pending.
         """
-        more: dict[str, object] = {"details": True} | ({} if question is None else {"question": question})
-        found, _ = await self.snapshot(session, None, whole=question != "", more=more)
+        more: dict[str, object] = {"details": True} | (
+            {} if request_key is None else {"request_key": request_key}
+        )
+        found, _ = await self.snapshot(session, None, whole=request_key != "", more=more)
         found.ending = None
         state = await self.describe(session, found, whole=True, shared=False)
         if state.bare:

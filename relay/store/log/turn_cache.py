@@ -27,7 +27,7 @@ class CachedTurns:
         self.tree = Tree()
         self.turns: dict[int, FoldedTurn] = {}
         self.loading: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
-        """By turn, so that many readers who need one turn at once read it once."""
+        """A lock for each turn that is being read, so that readers who need it together read it once."""
         self.weight = _SESSION_BYTES
         self.has_asked_for_folding = False
         self.wanted_from = 0
@@ -64,7 +64,7 @@ class CachedTurns:
 class CachedSession:
     def __init__(self) -> None:
         self.checking = asyncio.Lock()
-        """Each check must start from the offset that the one before it has found."""
+        """Held while the cache is checked against the log. Each check starts where the last one ended."""
         self.turns = CachedTurns()
         self.counted = 0
 

@@ -66,7 +66,7 @@ class TurnReader:
         return known if known.following or known.last >= self._tail else None
 
     def note_wanted(self, oldest: int) -> None:
-        """A path was read back to that turn, or with 0 to its start."""
+        """Record that a path was read back only as far as the turn `oldest`. 0 means the whole path."""
         self._cached.wanted_from = oldest
 
     def start_if_cached(self, turn: int) -> FoldedTurn | None:
@@ -74,7 +74,7 @@ class TurnReader:
         return self._cached.turns.get(turn) if turn <= self._tree.latest else None
 
     def start_if_known(self, turn: int) -> FoldedTurn | None:
-        """The same, or else the turn with no entries if the session's state says where it began."""
+        """What `start_if_cached` gives, or else the turn with no entries if the state says where it began."""
         return self.start_if_cached(turn) or (self._last_start if turn == self._tree.latest else None)
 
     async def read(self, turn: int, child: FoldedTurn | None = None, wanted: int = 1) -> FoldedTurn:

@@ -104,7 +104,7 @@ class _Server:
                     log = self._folder / "redis.log"
                     raise RelayError("unavailable", f"the embedded Redis did not start; see {log}")
                 time.sleep(0.02)
-            try:  # A Redis that a relay of release 2 has left running has no password.
+            try:  # A Redis that a relay of version 0.2 has left running has no password.
                 self._client.config_set("requirepass", self._password)
             except redis.RedisError as error:
                 raise RelayError(
