@@ -1,11 +1,10 @@
 """Puts uploaded files into the messages of an AG-UI thread."""
 
-from relay.agents.workers.files import has_files, inline_files
+from relay.agents.workers.files import has_files, inline_files, inlined_by_url
 from relay.agents.workers.runner import TurnRunner
 from relay.dialects.ag_ui import parts
 from relay.dialects.chat.content import File
 from relay.protocol.conversation.items import Object
-from relay.protocol.jsontext import member
 
 
 async def inline_uploads(runner: TurnRunner, messages: list[Object]) -> set[str]:
@@ -13,8 +12,7 @@ async def inline_uploads(runner: TurnRunner, messages: list[Object]) -> set[str]
 
     Returns the ids of the messages that have such files.
     """
-    prompt, found = zip(runner.params["prompt"], runner.prompt, strict=True), set[str]()
-    fetched = {member(link, "uri"): block for link, block in prompt if has_files(runner.session, [link])}
+    fetched, found = inlined_by_url(runner.session, runner.params["prompt"], runner.prompt), set[str]()
     for message in messages:
         content = message.get("content") if message["role"] == "user" else None
         for place, part in enumerate(content if isinstance(content, list) else ()):

@@ -7,7 +7,7 @@ import httpx2
 from relay import tracing
 from relay.agents.cancelling import until
 from relay.agents.endpoint import Endpoint, EndpointError
-from relay.agents.workers.files import has_files, inline_files
+from relay.agents.workers.files import has_files, inline_files, inlined_by_url
 from relay.agents.workers.runner import TurnRunner
 from relay.dialects.ai_sdk.recording import ChunkRecorder
 from relay.dialects.chat.content import File
@@ -105,8 +105,7 @@ def _body(chat: AiSdkChat, prompt: Object) -> Object:
 
 async def _inline_files(runner: TurnRunner, messages: list[Object]) -> None:
     """Give the route the content of each uploaded file in place of its URL, which it cannot read."""
-    prompt = zip(runner.params["prompt"], runner.prompt, strict=True)
-    fetched = {member(link, "uri"): block for link, block in prompt if has_files(runner.session, [link])}
+    fetched = inlined_by_url(runner.session, runner.params["prompt"], runner.prompt)
     for part in (
         part for each in messages if each["role"] == "user" for part in objects_in(each.get("parts"))
     ):

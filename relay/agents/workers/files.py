@@ -35,6 +35,12 @@ def has_files(session: str, blocks: Sequence[Object]) -> bool:
     return any(_file_id(session, block) for block in blocks)
 
 
+def inlined_by_url(session: str, sent: Sequence[Object], inlined: Sequence[Object]) -> dict[object, Object]:
+    """For a prompt as it was `sent` and as `inline_files` gave it, the block that replaced each link."""
+    pairs = zip(sent, inlined, strict=True)
+    return {member(link, "uri"): block for link, block in pairs if _file_id(session, link)}
+
+
 async def inline_files(runner: Runner, blocks: Sequence[Object], *, required: bool = False) -> list[Object]:
     """The ACP blocks, with each link to a file of the runner's session replaced by an inline block.
 
