@@ -66,6 +66,10 @@ def test_the_viewers_pacing():
     node(ROOT / "tests/server/web/js/pacing.test.mjs")
 
 
+def test_resuming_fetch_throws_a_refusal_as_a_sentence():
+    node(ROOT / "tests/server/web/js/resuming.test.mjs")
+
+
 def test_the_bundle_is_up_to_date(tmp_path):
     if not (ROOT / "relay/server/web/node_modules/esbuild").exists():
         missing("esbuild")
