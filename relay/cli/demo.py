@@ -107,7 +107,7 @@ async def _show_model(url: str, endpoint: OpenAiEndpoint) -> None:
         )
     console.print(f"\nTalk to it:  {url}/?agent={_MODEL_POOL}", style="bold")
     console.print(
-        "\nOr from Python:\n\n"
+        "\nOr from Python, after `pip install openai`:\n\n"
         "  from openai import OpenAI\n"
         f'  client = OpenAI(base_url="{url}/v1/openai", api_key="unused")\n'
         f'  print(client.responses.create(model="{_MODEL_POOL}", input="Hello").output_text)\n\n'

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ctypes
+import errno
 import gc
 import logging
 import math
@@ -168,7 +169,8 @@ def _listen(settings: Settings) -> socket.socket:
         )
     except OSError as error:
         cause = (error.strerror or str(error)).partition(" (")[0]
-        raise ValueError(f"cannot listen on {settings.host}:{settings.port}: {cause}") from None
+        advice = "; stop what uses that port, or pass --port" if error.errno == errno.EADDRINUSE else ""
+        raise ValueError(f"cannot listen on {settings.host}:{settings.port}: {cause}{advice}") from None
     # Ends a connection whose peer has vanished, or takes nothing, even after its last bytes left us.
     if option := getattr(socket, "TCP_USER_TIMEOUT", None):
         listener.setsockopt(

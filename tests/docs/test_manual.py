@@ -61,7 +61,8 @@ def run(fresh, tmp_path):
 
 @pytest.mark.slow
 def test_the_readme_and_the_pages_on_reading(fresh, run):
-    assert '"text":"Hello"' in run("bash", "-ec", blocks("README.md", "sh")[2])
+    shown = run("bash", "-ec", blocks("README.md", "sh")[2])
+    assert '"text":"Hello"' in shown and "event: turn_end" in shown
     run(sys.executable, "-c", *blocks("README.md", "python"))
     assert texts_of(read(fresh[1], "hello-python")) == ["Hello, ", "world"]
     assert run(sys.executable, "-c", *blocks("docs/how-to/read.md", "python")) == "Hello"

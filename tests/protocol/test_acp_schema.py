@@ -211,9 +211,9 @@ def test_the_examples_in_the_manual(fresh, run, tmp_path):  # noqa: F811
         assert "agent_message_chunk" in check(frames_of(read(fresh[1], session)))
 
 
-def test_the_frame_that_the_readme_posts():
-    [frame] = re.findall(r"-d '(.*?)'", blocks("README.md", "sh")[2], re.DOTALL)
-    assert 1 in versions(json.loads(frame))
+def test_the_frames_that_the_readme_posts():
+    text, end = map(json.loads, re.findall(r"-d '(.*?)'", blocks("README.md", "sh")[2], re.DOTALL))
+    assert 1 in versions(text) and end["result"] == {"stopReason": "end_turn"}
 
 
 def shown(frames):

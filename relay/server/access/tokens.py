@@ -50,7 +50,7 @@ def mint(
     agents: Sequence[str] | None = None,
 ) -> str:
     if not (keys := secrets(settings)):
-        raise ValueError("a token needs --jwt-secret or --jwt-secret-file")
+        raise ValueError("a token needs the relay's secret, in RELAY_JWT_SECRET or --jwt-secret-file")
     claims = {"exp": math.ceil(time.time() + ttl), "scope": " ".join(scopes), "sessions": list(sessions)}
     optional = {"sub": subject, "iss": settings.jwt_issuer, "aud": settings.jwt_audience}
     claims |= {name: value for name, value in optional.items() if value}

@@ -245,7 +245,7 @@ def test_relay_token_writes_the_claims_that_it_is_given():
     [
         ("--scope write --session a", b"'write' is not one of"),
         ("--scope read --session a*b", b"a session id"),
-        ("--scope read --session a", b"needs --jwt-secret"),
+        ("--scope read --session a", b"in RELAY_JWT_SECRET or --jwt-secret-file"),
     ],
 )
 def test_relay_token_refuses_a_token_that_could_not_work(words, cause):
