@@ -71,12 +71,12 @@ async def answer(turn: PromptedTurn) -> None:
         await _plan(turn, done=2)
         await _delegate(turn)
         allowed = await _edit(turn)
-        await _plan(turn, done=3)
+        await _plan(turn, done=3 if allowed else 2, next_status="pending")
         await _stream_words(turn.text, _VERDICTS[allowed])
 
 
-async def _plan(turn: Turn, done: int) -> None:
-    statuses = ["completed"] * done + ["in_progress"] + ["pending"] * len(_STEPS)
+async def _plan(turn: Turn, done: int, next_status: str = "in_progress") -> None:
+    statuses = ["completed"] * done + [next_status] + ["pending"] * len(_STEPS)
     entries = [
         {"content": step, "priority": "medium", "status": status}
         for step, status in zip(_STEPS, statuses, strict=False)

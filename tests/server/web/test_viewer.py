@@ -7,12 +7,15 @@ import pytest
 from playwright.async_api import expect
 
 from relay import Worker
+from relay.agents import demo
+from relay.dialects.chat.page_tools import ToolResult
 from tests.harness import transcripts
 from tests.harness.asking import command
 from tests.harness.browser import SECRET, token_for, visit, visitor
 from tests.harness.processes import Stack
 from tests.harness.streams import append, ask, chunk, ending, frames_of, make_anew, prompt, read, update
-from tests.harness.viewer import PHONE, button, enter_token, request, text, view
+from tests.harness.talking import new_pool, working
+from tests.harness.viewer import PHONE, button, enter_token, request, send, text, view
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -315,6 +318,44 @@ async def test_request_shows_the_tool_that_it_names_and_stays_in_view(relay, con
     await expect(page.locator("#items .request header")).to_have_text("PermissionRun itAllow")
 
 
+async def test_tools_of_a_page_show_their_results_and_no_message_of_the_user(relay, context, session):
+    def results(*given, said=()):
+        frame = prompt(*said)
+        frame["params"]["prompt"][:0] = [each.as_block() for each in given]
+        return frame
+
+    calls = [update("tool_call", toolCallId=name, title=name) for name in ("locate", "photo", "ring")]
+    append(relay, session, prompt("Where am I?"), *calls, ending())
+    page = await view(context, relay, session)
+    statuses = page.locator(".tool .status")
+    await expect(statuses).to_have_text(["Waiting for the page"] * 3)
+    await expect(page.locator("#no-pool")).to_be_visible()
+    append(relay, session, results(ToolResult("1", "locate", "Oban")), chunk("In Oban."), ending())
+    append(relay, session, results(ToolResult("2", "photo", "", "No camera"), said=["Thanks"]), ending())
+    for is_reloaded in (False, True):
+        await expect(statuses).to_have_text(["Done", "Failed", "Unfinished"])
+        await expect(page.locator(".user")).to_have_text(["Where am I?", "Thanks"])
+        await expect(page.locator(".page-results summary")).to_have_text("The page sent 1 tool result")
+        await expect(button(page, "Edit")).to_have_count(2)
+        await unfold_all(page)
+        await expect(page.locator(".tool pre")).to_have_text(["Oban", "No camera"])
+        if not is_reloaded:
+            await page.reload()
+
+
+async def test_rejected_edit_of_the_demo_is_neither_failed_nor_done(relay, redis, context, monkeypatch):
+    monkeypatch.setattr(demo, "_WORD_SECONDS", 0)
+    monkeypatch.setattr(demo, "_TOOL_SECONDS", 0)
+    async with working(redis, pool := new_pool(), demo.answer):
+        page = await visit(context, f"{relay.url}/?agent={pool}")
+        await send(page, "Go")
+        await button(page, "Reject").click()
+        await expect(page.locator(".ending")).to_have_count(1)
+    await expect(page.locator("#items > .tool .status")).to_have_text(["Done", "Rejected"])
+    await expect(page.locator("#plan .progress")).to_have_text("2 of 3 done")
+    await expect(page.locator("#no-pool")).to_be_hidden()
+
+
 async def test_plan_of_a_stopped_turn_is_not_in_progress(relay, context, session):
     append(
         relay, session, prompt("Go"), update("plan", entries=[{"content": "Look", "status": "in_progress"}])
@@ -370,7 +411,9 @@ async def test_reader_who_scrolls_up_is_left_there(relay, context, session):
 async def test_raw_stream_shows_fields_heartbeats_and_a_cut_that_resumes(strict_relay, context, session):
     append(strict_relay, session, chunk("history"), ending())
     page = await view(context, strict_relay, session, token_for(session))
+    await expect(page.get_by_text("frames that arrive from now on")).to_be_visible()
     offset = append(strict_relay, session, chunk("before"), ending())["offset"]
+    await expect(page.locator("#wire-empty")).to_be_hidden()
     rows = page.locator("#wire-rows")
     for part in (
         "GET turns: 1 turn",

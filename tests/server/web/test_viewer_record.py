@@ -130,10 +130,19 @@ async def test_share_shows_its_visitor_one_branch_until_it_is_revoked(site, cont
     await button(page, "Share").click()  # This lists the links that the relay has.
     await button(page, "Revoke").click()
     await expect(link).to_have_count(0)
-    for _ in range(2):
-        await expect(guest.locator("#activity")).to_have_text("This link has been revoked.")
-        await expect(guest.locator("html")).not_to_contain_text("Shown")
-        await guest.reload()
+    await expect(guest.locator("#activity")).to_have_text("This link has been revoked.")
+
+    # A tab that has lost the list's stream to another tab reads the list after each health check.
+    asked = []
+    guest.on("request", lambda request: asked.append(request.url))
+    async with guest.expect_response(lambda response: response.url.endswith("?limit=50")):
+        await guest.evaluate("new BroadcastChannel('acp-relay list').postMessage('mine')")
+    await expect(guest.locator("html")).not_to_contain_text("Shown")
+    assert [url for url in asked if "/v1/sessions/" in url] == []
+
+    await guest.reload()
+    await expect(guest.locator("#activity")).to_have_text("This link has been revoked.")
+    await expect(guest.locator("html")).not_to_contain_text("Shown")
 
 
 async def test_files_are_uploaded_reach_the_agent_and_can_be_downloaded(site, context, session):

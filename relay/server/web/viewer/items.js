@@ -1,13 +1,15 @@
 // Makes a view for each type of item in a conversation. Every view has a `node`.
 //
-// A view that can change has `update(item, over)`, where `over` says that the item's turn has ended.
+// A view that can change has `update(item, over, outcome)`, where `over` says that the item's turn has ended,
+// and `outcome` is what outcomes.js has found for a tool call.
 // A view with buttons has `updateControls(context, item)`, which is called at every redraw.
 
 import { ignoreDoubleClicks } from "./click-guard.js";
 import { attachment, collapsed, isText, toolContent } from "./content.js";
-import { asText, element, joinWithDots, listOf, setChildren, setText } from "./dom.js";
+import { asText, element, joinWithDots, listOf, pluralize, setChildren, setText } from "./dom.js";
 import { feedbackView } from "./feedback.js";
 import { Markdown } from "./markdown.js";
+import { hasOnlyResults, isResult } from "./outcomes.js";
 import { requestView } from "./requests.js";
 
 const STATUSES = new Map([
@@ -15,6 +17,8 @@ const STATUSES = new Map([
   ["in_progress", "Running"],
   ["completed", "Done"],
   ["failed", "Failed"],
+  ["rejected", "Rejected"],
+  ["awaited", "Waiting for the page"],
   ["unfinished", "Unfinished"],
 ]);
 const STOPS = new Map([
@@ -37,8 +41,10 @@ const FAILURES = new Map([
  */
 export function viewOf(item, context) {
   switch (item.type) {
-    case "user":
-      return context.path.turnOf(item) ? promptView(userView()) : userView();
+    case "user": {
+      const message = hasOnlyResults(item) ? resultsView(item) : userView();
+      return context.path.turnOf(item) ? promptView(message) : message;
+    }
     case "agent":
       return agentView();
     case "thought":
@@ -76,7 +82,24 @@ function childView({ sessionUpdate }) {
 function userView() {
   const node = element("article.user", { ariaLabel: "User" });
   const part = (block) => (isText(block) ? element("p", {}, block.text) : attachment(block));
-  return { node, update: ({ content }) => setChildren(node, content.map(part)) };
+  return { node, update: (item) => setChildren(node, saidIn(item).content.map(part)) };
+}
+
+/** A prompt without the results of tools that came with it. The cards of their calls show those. */
+function saidIn(item) {
+  if (!item.content.some(isResult)) return item;
+  const content = item.content.filter((block) => !isResult(block));
+  return { ...item, content, text: content.filter(isText).map(({ text }) => text).join("\n\n") };
+}
+
+/** A prompt that a page has sent by itself. It holds the results too, since their calls may not be loaded. */
+function resultsView({ content }) {
+  const results = content.filter((block) => block._meta.toolResult.toolCallId !== undefined);
+  const node = results.length
+    ? collapsed(`The page sent ${pluralize(results.length, "tool result")}`, results.map(({ text }) => asText(text)).join("\n"))
+    : element("p.hint", {}, "The page asked the agent to go on.");
+  node.classList.add("page-results");
+  return { node };
 }
 
 function agentView(node = element("article.agent", { ariaLabel: "Agent" })) {
@@ -137,7 +160,10 @@ function toolView() {
     return parts.length ? parts : [element("p.hint", {}, "The agent gave no details.")];
   }
   const view = collapsible("details.tool", [kind, title, status], drawSummary, drawInside);
-  return { ...view, setAskedAbout };
+  function update(tool, over, outcome) {
+    view.update({ ...tool, status: outcome?.status ?? tool.status, rawOutput: outcome?.output ?? tool.rawOutput }, over);
+  }
+  return { node: view.node, update, setAskedAbout };
 }
 
 /** The end of a turn, with the buttons to rate that turn. */
@@ -222,8 +248,8 @@ function promptView(message) {
       arrow.disabled = !sibling || path.conversation.running;
       arrow.onclick = () => switchTo(sibling, turn);
     }
-    edit.hidden = regenerate.hidden = !actions;
-    edit.onclick = () => actions.edit(turn, parent, item);
+    edit.hidden = regenerate.hidden = !actions || hasOnlyResults(item);
+    edit.onclick = () => actions.edit(turn, parent, saidIn(item));
     regenerate.onclick = () => actions.regenerate(parent, item.content);
   }
   return { node: element("div.prompt", {}, message.node, tools), update: message.update, updateControls };

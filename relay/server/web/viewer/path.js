@@ -3,6 +3,7 @@
 
 import { conversationOf, emptyConversation, reduce } from "../client.js";
 import { relay } from "./access.js";
+import { outcomesOf } from "./outcomes.js";
 
 const TURNS_AT_A_TIME = 10;
 const MOST_TURNS_IN_A_PAGE = 200;
@@ -88,6 +89,11 @@ class Path {
   /** The items in the window, and every open request, wherever it is. */
   get itemsToDraw() {
     return this.#items.filter((item, index) => (index >= this.#start && index < this.#end) || item.open);
+  }
+
+  /** A call's result may lie outside the window, so this reads all of the items. */
+  get outcomes() {
+    return outcomesOf(this.#items);
   }
 
   itemsOf(turn) {

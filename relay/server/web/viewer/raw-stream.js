@@ -18,7 +18,9 @@ let resumeNote = "";
 let lastEventId = null;
 
 const draw = throttled(() => {
-  setText(byId("wire-count"), joinWithDots(pluralize(frames, "frame"), resumes && pluralize(resumes, "resume")));
+  const count = frames ? pluralize(frames, "frame") : "No new frames yet";
+  setText(byId("wire-count"), joinWithDots(count, resumes && pluralize(resumes, "resume")));
+  byId("wire-empty").hidden = frames > 0;
   // While the user has scrolled up to read, no rows are added.
   if (byId("wire").hidden || !pin.pinned) return;
   rows.append(...unshown.splice(0).map(row));

@@ -104,7 +104,7 @@ async function readPages(signal) {
 }
 
 async function readWatched(signal) {
-  if (!watched.sessionId) return {};
+  if (!watched.sessionId || watched.removed) return {}; // Asking again would only bring the same refusal.
   try {
     return { document: await relay.getSession(watched.sessionId, { signal }), removed: false };
   } catch (error) {

@@ -67,6 +67,7 @@ export class OpenSession {
 
   close() {
     this.#open.abort();
+    byId("no-pool").hidden = true;
   }
 
   /** Called when the user has renewed the token. */
@@ -193,6 +194,8 @@ export class OpenSession {
     const { values, areUnsaved } = this.#choices;
     showOptions(poolNamed(agent), { ...config, ...values }, this.#choose, areUnsaved ? UNSAVED : "");
     showContextUsage(info.usage_update);
+    // The prompt box stays, since the user's own program may publish an answer. An open request needs the room.
+    byId("no-pool").hidden = !sessionList.watched.document || Boolean(agent) || pending.length > 0;
     composer.show({
       offered: Boolean(actions),
       refusal: isOver ? "" : refusal,

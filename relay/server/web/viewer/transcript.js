@@ -45,6 +45,7 @@ export function showItems(items, context) {
   views = new Map();
   const [settled, open] = [[], []];
   const lastEnding = items.findLastIndex((item) => item.type === "ending");
+  const outcomes = context.path?.outcomes;
   subAgents.begin();
   for (const [index, item] of items.entries()) {
     const over = index < lastEnding;
@@ -64,9 +65,11 @@ export function showItems(items, context) {
 
   function draw(item, over) {
     const view = before.get(item.key) ?? viewOf(item, context);
-    if (view.item !== item || view.over !== over) view.update?.(item, over);
+    const outcome = outcomes.get(item);
+    const isSameOutcome = view.outcome?.status === outcome?.status && view.outcome?.output === outcome?.output;
+    if (view.item !== item || view.over !== over || !isSameOutcome) view.update?.(item, over, outcome);
     view.updateControls?.(context, item);
-    views.set(item.key, Object.assign(view, { item, over }));
+    views.set(item.key, Object.assign(view, { item, over, outcome }));
     return view.node;
   }
 }
