@@ -44,7 +44,8 @@ export function useRelayChat({ id, session, offline }) {
   // A session's offset grows with whatever any device does in the chat.
   useTask(load, [busy, session?.offset, offline]);
   useEffect(() => void (offline || chat.clearError()), [offline]);
-  useEffect(() => setStopError(null), [busy, session?.offset]);
+  const isAnswering = busy || Boolean(session?.running);
+  useEffect(() => setStopError(null), [isAnswering]);
 
   /** Returns whether the relay has stored the message. */
   async function send(message) {
