@@ -79,7 +79,7 @@ class Relay(System):
         return self.replica.port, self.replica.pid
 
     def authorization(self, scope, session, subject=True):
-        token = mint(self._settings, [scope], [session], 3600, subject=subject and secrets.token_hex(8))
+        token = mint(self._settings, [scope], [session], 86400, subject=subject and secrets.token_hex(8))
         return {"Authorization": f"Bearer {token}"}
 
     def reading(self, session, **query):
