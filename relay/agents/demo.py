@@ -105,7 +105,7 @@ async def _delegate(turn: Turn) -> None:
         await turn.send(frames.update(child, {"sessionUpdate": kind, **fields}))
 
     async def say(text: str) -> None:
-        await update("agent_message_chunk", content={"type": "text", "text": text})
+        await update("agent_message_chunk", messageId="finding", content={"type": "text", "text": text})
 
     await announce(state="running")
     call = {"toolCallId": "search", "title": "Search for after=now", "kind": "search"}
