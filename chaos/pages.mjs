@@ -35,6 +35,9 @@ function fetchFor(session, facts) {
   return (address, init) => resumingFetch(address, init, { fetch: attempt, silence: Number(silence) });
 }
 
+/** The judge tells causes apart by the relay's code, which a `RelayError` keeps beside its message. */
+const describe = (error) => (error.code ? `${error.code}: ${error.message}` : error.message);
+
 async function useChat(session, prompt, fetch) {
   const chat = new Chat({ id: session, transport: new DefaultChatTransport({ api: `${url}/v1/ai-sdk/${pool}`, fetch }) });
   await (prompt ? chat.sendMessage({ text: prompt }) : chat.resumeStream());
@@ -43,7 +46,7 @@ async function useChat(session, prompt, fetch) {
     prompt,
     turn: Number(id.replace("turn-", "")) || null,
     text: parts.map((part) => (part.type === "text" ? part.text : "")).join(""),
-    error: chat.error?.message ?? (parts.some(({ type }) => type === "data-gap") ? "gap" : null),
+    error: (chat.error && describe(chat.error)) ?? (parts.some(({ type }) => type === "data-gap") ? "gap" : null),
     asks: parts.some(({ state }) => state === "approval-requested"),
   };
 }
@@ -53,7 +56,7 @@ async function agUi(session, prompt, fetch) {
   if (prompt) agent.addMessage({ id: crypto.randomUUID(), role: "user", content: prompt });
   let error = null;
   const onRunErrorEvent = ({ event }) => void (error = `${event.code}: ${event.message}`);
-  await agent.runAgent({}, { onRunErrorEvent }).catch((thrown) => (error = thrown.message));
+  await agent.runAgent({}, { onRunErrorEvent }).catch((thrown) => (error = describe(thrown)));
   const asked = agent.messages.findLastIndex(({ role }) => role === "user");
   const answer = agent.messages.slice(asked + 1);
   // A thread that was loaded has a gap, or its turn's error, as an activity.
