@@ -55,7 +55,7 @@ async function agUi(session, prompt, fetch) {
   const agent = new HttpAgent({ url: `${url}/v1/ag-ui/${pool}`, threadId: session, fetch });
   if (prompt) agent.addMessage({ id: crypto.randomUUID(), role: "user", content: prompt });
   let error = null;
-  const onRunErrorEvent = ({ event }) => void (error = `${event.code}: ${event.message}`);
+  const onRunErrorEvent = ({ event }) => void (error = describe(event));
   await agent.runAgent({}, { onRunErrorEvent }).catch((thrown) => (error = describe(thrown)));
   const asked = agent.messages.findLastIndex(({ role }) => role === "user");
   const answer = agent.messages.slice(asked + 1);

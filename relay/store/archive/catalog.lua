@@ -64,7 +64,8 @@ local function commit()
   state:set('trimmed', nil)
   require('log.folded').drop_before(state, through + 1, commands) -- The bucket has them now.
   if is_tail and not entries.first(log, '(' .. id) then
-    local trims = require('log.folded').trims(state, length) -- Without its length, the state would forget the last.
+    -- A trim by another program shows only as a difference from the stored length, which `drop_log` removes.
+    local trims = require('log.folded').trims(state, length)
     state:set('trims', trims > 0 and trims or nil)
     drop_log()
   else

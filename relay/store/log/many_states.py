@@ -118,7 +118,7 @@ class ManyStates:
 
 
 def seconds_until_due(now_ms: int, deadline: bytes | None, cancel: bytes | None) -> float:
-    """From a state's two fields: how long until its open turn must be ended."""
+    """How long until an open turn must be ended: at its deadline, or sooner if a cancel times out."""
     due_ms = int(deadline or now_ms)
     return (min(due_ms, int(cancel or due_ms)) - now_ms) / 1000
 

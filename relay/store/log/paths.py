@@ -66,7 +66,8 @@ class Paths:
     async def before(self, turn: int, count: int = ALL_TURNS) -> list[FoldedTurn]:
         """Up to `count` turns that lead to `turn`, not including it."""
         start = await self._start_of(turn)
-        may_follow_gap = self._turns.is_archived(start.after) or (start.previous and not start.after)
+        follows_trimmed_fork = start.previous and not start.after
+        may_follow_gap = self._turns.is_archived(start.after) or follows_trimmed_fork
         if may_follow_gap and start is not self._turns.start_if_known(turn):
             # The previous turn is archived or trimmed. Only reading this turn shows where a gap ends.
             start = await self._turns.read(turn)
@@ -78,7 +79,8 @@ class Paths:
         last, child = self.tree.latest, None
         while last >= since:
             child = self._turns.cached(last, child) or await self._turns.read(last, child, ALL_TURNS)
-            found += [child] if child.entries else []
+            if child.entries:
+                found.append(child)
             last = child.previous
         if found:
             self._note_read(found[0])
@@ -119,7 +121,8 @@ class Paths:
         while last >= stop and len(path) < count:
             child = self._turns.cached(last, child) or await self._turns.read(last, child, count - len(path))
             # A turn that a trim has taken whole has no entries, and the turn before it then has the gap.
-            path += [child] if child.entries else []
+            if child.entries:
+                path.append(child)
             last = self.tree.parent(last, child.previous)
         if path:
             if count > 1 and stop == 1:
