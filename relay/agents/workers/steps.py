@@ -10,7 +10,7 @@ import hashlib
 import inspect
 import itertools
 import json
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any, NoReturn
@@ -47,11 +47,11 @@ class TurnSteps:
         self._outside = self._open((), None)
         self._used: set[Path] = set()
         self._running: dict[Path, Scope] = {}
-        self._suspending: set[Scope] = set()
+        self._suspending: Counter[Scope] = Counter()
         """The scopes that wait to suspend the turn, with those that they run in."""
-        self._is_leaving = False
+        self._is_leaving, self._is_closed = False, False
         self._numbers = itertools.count(1)
-        self._storing, self._step_ended = asyncio.Lock(), asyncio.Event()
+        self._storing, self._changed = asyncio.Lock(), asyncio.Event()
 
     @property
     def scope(self) -> Scope:
@@ -97,9 +97,9 @@ class TurnSteps:
 
     async def suspend(self, requests: list[dict[str, Any]]) -> NoReturn:
         """The steps beside this one finish first, or they would run again."""
-        own = set(_with_ancestors(self.scope))
-        self._suspending |= own
-        self._step_ended.set()
+        own = Counter(_with_ancestors(self.scope))
+        self._suspending += own
+        self._changed.set()
         try:
             await self._wait_until(lambda: not self._is_busy())
         finally:
@@ -113,8 +113,14 @@ class TurnSteps:
             await self._runner.suspend(requests)
         except Exception:  # The function may catch this and go on.
             self._is_leaving = False
+            self._changed.set()
             raise
         raise LeftFunction
+
+    def close(self) -> None:
+        """The function has been left. `asyncio.gather` does not cancel the steps that wait, so this does."""
+        self._is_closed = True
+        self._changed.set()
 
     def _path_of(self, name: str) -> Path:
         if not (
@@ -141,7 +147,7 @@ class TurnSteps:
         finally:
             _running_step.reset(token)
             del self._running[scope.path]
-            self._step_ended.set()
+            self._changed.set()
         self._results[scope.path] = text
         return text
 
@@ -156,14 +162,15 @@ class TurnSteps:
 
     def _is_busy(self) -> bool:
         """Whether a step is at work, and not only waiting to suspend the turn."""
-        return len(self._running) > len(self._suspending - {self._outside})
+        return len(self._running) > len(self._suspending.keys() - {self._outside})
 
     async def _wait_until(self, is_free: Callable[[], bool]) -> None:
-        while not is_free():
-            self._step_ended.clear()
-            await self._step_ended.wait()
-        if self._is_leaving:
-            await asyncio.Future()  # Raising here could cancel the task that is giving the turn up.
+        """This also waits while another task gives the turn up, since raising here could cancel that task."""
+        while not self._is_closed and (self._is_leaving or not is_free()):
+            self._changed.clear()
+            await self._changed.wait()
+        if self._is_closed:
+            raise asyncio.CancelledError
 
     async def _hand_over_if_due(self) -> None:
         if self._runner.should_hand_over and not (self._running or self._suspending or self._is_leaving):

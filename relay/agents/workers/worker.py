@@ -67,4 +67,6 @@ class Worker:
         except Exception:
             await steps.release_output()
             raise
+        finally:
+            steps.close()
         await steps.release_output()

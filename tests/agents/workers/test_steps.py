@@ -215,6 +215,44 @@ async def test_a_step_that_suspends_lets_its_neighbours_finish_and_repeats_nothi
         assert (await said(chat), ran.count("mail")) == (["Found.", "Asking."], 1)
 
 
+async def test_a_step_that_waits_beside_one_that_suspends_ends_with_the_function(redis, chat):
+    steps = []
+
+    async def answer(turn):
+        steps.extend(
+            asyncio.create_task(turn.step(name, turn.suspend, {"toolCallId": name})) for name in "ab"
+        )
+        await asyncio.gather(*steps)
+
+    async with working(redis, chat.pool, answer):
+        await chat.prompt("Go")
+        await eventually(lambda: steps and all(each.done() for each in steps))
+    assert sorted(each.cancelled() for each in steps) == [False, True]
+
+
+async def test_a_step_goes_on_when_its_neighbour_fails_to_suspend(redis, chat):
+    async def answer(turn):
+        async def ask(name, title):
+            if name not in turn.answers:
+                with contextlib.suppress(RelayError):
+                    await asked.wait()
+                    await turn.suspend({"toolCallId": name, "title": title})
+
+        async def both():
+            await asyncio.gather(
+                turn.step("large", ask, "large", "x" * 2000), turn.step("small", ask, "small", "")
+            )
+
+        asked = asyncio.Barrier(1 if turn.answers else 2)
+        await turn.step("both", both)
+        await turn.text(f"Answered: {turn.answers}")
+
+    async with working(redis, chat.pool, answer, max_frame_bytes=1024):
+        await chat.prompt("Go")
+        await allow(chat)
+        assert await said(chat) == ["Answered: {'small': 'allow'}"]
+
+
 async def test_a_message_that_spans_steps_is_cut_back_to_its_finished_part(redis, chat):
     async def answer(turn):
         async def say(text):
