@@ -104,14 +104,16 @@ class Models:
 
     def _read(self, entries: list[Object]) -> None:
         entries = [each for each in entries if each.get("id") and isinstance(each["id"], str)]
-        self._listed = [each["id"] for each in entries]
+        # The list does not say what a model can do, and an embedding model cannot chat.
+        names = [each["id"] for each in entries]
+        self._listed = [name for name in names if "embed" not in name.lower()] or names
         for each in entries:  # These are the names of vLLM, llama.cpp and most gateways.
             sizes = (each.get("max_model_len"), member(each, "meta", "n_ctx"), each.get("context_length"))
             if size := next(filter(_is_size, sizes), None):
                 self._contexts[each["id"]] = size
         # Ollama lists the newest first, and pulling a model must not change the one that chats go on with.
         if not self._named and self._listed and self.default not in self._listed:
-            self.default = min(self._listed, key=lambda name: "embed" in name.lower())
+            self.default = self._listed[0]
             logger.info("Chose the default model", extra={"facts": {"model": self.default}})
 
     def _update_offer(self) -> None:
