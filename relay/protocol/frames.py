@@ -18,6 +18,7 @@ _CONTENT = frozenset({
     "user_message", "user_message_chunk", "agent_message", "agent_message_chunk", "agent_thought",
     "agent_thought_chunk", "tool_call", "tool_call_update", "tool_call_content_chunk",
 })
+REVISION_METHOD = "_relay/revision"
 _CLIENT_METHODS = frozenset({
     "initialize", "authenticate", "logout", "auth/login", "auth/logout", "session/new", "session/load",
     "session/resume", "session/fork", "session/list", "session/close", "session/delete",
@@ -124,6 +125,9 @@ def _classify(message: RawFrame) -> MarkedFrame:
     if method == "session/cancel":
         is_child = _has_child_flag(jsontext.members(message.params).get("_meta", _ABSENT))
         return MarkedFrame(b"", turns.OTHER, note=_CHILD) if is_child else MarkedFrame(b"", turns.CANCEL)
+    if method == REVISION_METHOD and not message.id:
+        is_child = _has_child_flag(jsontext.members(message.params).get("_meta", _ABSENT))
+        return MarkedFrame(b"", turns.OTHER, note=None if is_child else notes.of_revision(message.params))
     if method in _CLIENT_METHODS:
         return MarkedFrame(b"", turns.CLIENT, _key_to_match(message.id))
     return MarkedFrame(b"", turns.ASK, _key(message.id)) if message.id else MarkedFrame(b"", turns.OTHER)

@@ -3,7 +3,7 @@
 Arguments are JSON text, and may hold anything.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from msgspec import Raw
@@ -28,16 +28,23 @@ _SUBJECT_CHARS = 1000
 
 def of_prompt(params: Raw) -> Note:
     """A prompt's first words, parent turn and sender, for the Lua scripts, which never parse JSON."""
-    members, opening = jsontext.members(params), ""
-    for block in jsontext.items(members.get("prompt", b""))[:OPENING_CHARS]:
-        fields = jsontext.members(block)
-        if jsontext.string(fields.get("type")) == "text" and len(opening) < OPENING_CHARS:
-            opening = f"{opening} {_text(fields.get('text'), OPENING_CHARS)}".strip()
+    members = jsontext.members(params)
+    title = _opening(jsontext.items(members.get("prompt", b"")))
     parent = _number(jsontext.at(members, "_meta", "relay", "parent"), MAX_OFFSET)
     subject = jsontext.string(jsontext.at(members, "_meta", "relay", "sub"))
-    return Note(
-        title=opening[:OPENING_CHARS] or None, parent=parent, subject=subject and subject[:_SUBJECT_CHARS]
-    )
+    return Note(title=title, parent=parent, subject=subject and subject[:_SUBJECT_CHARS])
+
+
+def of_revision(params: Raw) -> Note | None:
+    """A session's title may be the start of a prompt, and must then follow that prompt's revisions."""
+    members = {name: value for name, value in jsontext.members(params).items() if bytes(value) != b"null"}
+    is_withdrawn = bytes(members.get("withdrawn", b"")) == b"true"
+    if bytes(members.get("prompt", b"")) != b"true" or not (is_withdrawn or "content" in members):
+        return None
+    if not (turn := _number(members.get("turn"), MAX_OFFSET)) and "turn" in members:
+        return None
+    title = None if is_withdrawn else _opening(jsontext.items(members["content"]) or [members["content"]])
+    return Note(title=title, revises_prompt=turn or 0)
 
 
 def of_info(params: Raw) -> Note:
@@ -72,6 +79,15 @@ def decode_usage(text: str) -> dict[str, int]:
 
 def encode_usage(usage: Mapping[str, int]) -> str:
     return " ".join(str(usage.get(name, 0)) for name in TOKENS) if usage else ""
+
+
+def _opening(blocks: Sequence[Raw]) -> str | None:
+    opening = ""
+    for block in blocks[:OPENING_CHARS]:
+        fields = jsontext.members(block)
+        if jsontext.string(fields.get("type")) == "text" and len(opening) < OPENING_CHARS:
+            opening = f"{opening} {_text(fields.get('text'), OPENING_CHARS)}".strip()
+    return opening[:OPENING_CHARS] or None
 
 
 def _tokens(text: bytes | Raw, *path: str) -> list[int] | None:

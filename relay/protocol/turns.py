@@ -74,7 +74,9 @@ class Note(msgspec.Struct, gc=False, omit_defaults=True):
     is_info: bool = False
     """Whether it is about the session and not a turn, so that anyone may append it at any time."""
     title: str | None = None
-    """The agent's title; empty to take it back. Of a prompt, its first words."""
+    """The agent's title; empty to take it back. Of a prompt or its revision, the first words."""
+    revises_prompt: int | None = None
+    """The turn whose prompt it revises. 0 stands for the running turn."""
     parent: int | None = None
     """The turn that a prompt follows, if it names one."""
     usage: list[int] | None = None

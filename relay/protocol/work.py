@@ -69,6 +69,10 @@ class Poll(Struct, rename="camel", forbid_unknown_fields=True):
     draining: Annotated[
         bool, doc("The worker takes no more turns, so prompts of its sessions do not wait for it.")
     ] = False
+    stateless: Annotated[
+        bool,
+        doc("The pool's workers keep nothing between turns, so a prompt waits only briefly for a full one."),
+    ] = False
 
 
 class WaitingTurn(Struct, rename="camel"):
@@ -215,6 +219,7 @@ class AgUiThread(Struct, rename="camel"):
     first_id_of: Annotated[
         dict[str, str], doc("For a message that a snapshot has renamed, its ACP `messageId`.")
     ]
+    prompt_ids: Annotated[list[str], doc("The ids that the prompts' messages had when they were sent.")]
     patch_bytes: Annotated[int, doc("The size of the patches since the log last had the whole state.")]
     answers: Annotated[
         dict[str, Any],

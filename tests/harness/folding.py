@@ -82,6 +82,7 @@ def _any_frames(rng, earlier):
                     withdrawn=True, **rng.choice([{"messageId": message}, {"toolCallId": call}]), **target
                 )
             ],
+            [revision(prompt=True, content=[text("revised")], keepFiles=rng.random() < 0.5, **target)],
             [revision(withdrawn=True, latest=True, toolCallId=call)],
             [event("STATE_DELTA", delta=patch), notification("_ag_ui/state", patch=patch)],
             [

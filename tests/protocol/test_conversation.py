@@ -81,6 +81,9 @@ def any_frame(rng):
                 )
             ]
             * 2,
+            revision(
+                prompt=True, **some(turn=[1, 2, 5], withdrawn=[True, 1], content=[blocks], keepFiles=[True])
+            ),
             revision(**some(turn=[1, 2, 5], withdrawn=[True, False], latest=[True]), **tool),
             revision(withdrawn=True, ranges=rng.choice([[[2, 3], [6, 9]], [[4, 99]], [[5, 2]], [3], []])),
             update("plan_update", plan=some(type=["items", "file"], entries=[steps])),

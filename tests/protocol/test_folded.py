@@ -102,7 +102,21 @@ def test_a_revision_reaches_every_view(is_later):
         assert ("hidden" in shown or name == "history") and ("Kept" in shown) == is_later, name
 
 
-def test_an_agent_cannot_revise_what_the_user_said():
+@pytest.mark.parametrize("is_later", [False, True], ids=["in its turn", "in a later turn"])
+@pytest.mark.parametrize("change", [{"content": [text("My word")]}, {"withdrawn": True}], ids=str)
+def test_a_revision_of_a_prompt_reaches_every_view(is_later, change):
+    echo = update("user_message", messageId="m", content=[text("My secret")])
+    between = [ending(), prompt("Again")] if is_later else []
+    revised = revision(prompt=True, **change, **({"turn": 1} if is_later else {}))
+    for name, view in (
+        Log(prompt("My secret"), echo, chunk("Bye"), *between, revised, ending()).views().items()
+    ):
+        shown = json.dumps(view)
+        assert "secret" not in shown and "Bye" in shown, name
+        assert (("My word" in shown), ("Again" in shown)) == ("content" in change, is_later), name
+
+
+def test_a_message_id_does_not_name_what_the_user_said():
     echo = update("user_message", messageId="m", content=[text("Hi")])
     log = Log(prompt("Hi"), echo, revision(messageId="m", withdrawn=True), ending())
     assert all("Hi" in json.dumps(view) for view in log.views().values())

@@ -26,9 +26,9 @@ from relay.protocol.conversation.items import (
     object_or_empty,
     string_or,
 )
-from relay.protocol.conversation.revisions import METHOD as REVISION_METHOD
 from relay.protocol.conversation.revisions import Revision
 from relay.protocol.elicitations import ELICITATION_METHOD
+from relay.protocol.frames import REVISION_METHOD
 from relay.protocol.jsontext import as_text, member
 from relay.protocol.offsets import Position, encode_position
 from relay.protocol.permissions import PERMISSION_METHOD, command_in, tool_call_in

@@ -3,13 +3,15 @@
 from collections.abc import Iterable
 
 from relay.dialects.chat import page_tools
-from relay.dialects.chat.page_tools import RESULT_META, RESULTS_META, ToolResult
+from relay.dialects.chat.page_tools import RESULTS_META, ToolResult
 from relay.protocol import jsontext
 from relay.protocol.conversation.ag_ui_frames import AG_UI_META
 from relay.protocol.conversation.items import (
+    RESULT_META,
     Object,
     blocks_in,
     is_text,
+    is_tool_result,
     object_or_empty,
     objects_in,
     string_or,
@@ -51,7 +53,7 @@ def as_member(message: Object, max_depth: int) -> Object:
 
 
 def messages_in_prompt(params: Object) -> list[Object]:
-    metas = (block["_meta"] for block in blocks_in(params.get("prompt")) if page_tools.is_result(block))
+    metas = (block["_meta"] for block in blocks_in(params.get("prompt")) if is_tool_result(block))
     rests = {str(meta[RESULT_META].get("id")): meta.get(AG_UI_META) for meta in metas}
     return _messages(page_tools.results_in_prompt(params), rests)
 

@@ -17,7 +17,7 @@ from relay.dialects.chat.page_tools import INPUT_META
 from relay.protocol.conversation.ag_ui_frames import AG_UI_META
 from relay.protocol.conversation.folded import FoldedTurn
 from relay.protocol.conversation.items import EndingItem, Object, RequestItem, object_or_empty
-from relay.protocol.conversation.revisions import as_if_revised, without_own_revisions
+from relay.protocol.conversation.revisions import as_if_revised, prompt_params_in, without_own_revisions
 from relay.protocol.jsontext import member
 from relay.protocol.pausable import Pausable
 from relay.protocol.reads.entries import Entry
@@ -157,8 +157,8 @@ class _StoringEncoder(RunEncoder):
 
 
 def _stored_turn(turn: FoldedTurn, earlier_call_ids: Container[str], is_gated: bool) -> Pausable[_StoredTurn]:
-    prompt, encoder = turn.prompt_params(), _StoringEncoder(turn.id, earlier_call_ids)
     entries = yield from as_if_revised(turn.id, without_own_revisions(turn.entries, AG_UI_META))
+    prompt, encoder = prompt_params_in(entries), _StoringEncoder(turn.id, earlier_call_ids)
     events, paused_at = yield from encode_stored_turn(encoder, entries, is_gated=is_gated)
     return _StoredTurn(
         _stored_prompt(turn.id, prompt),

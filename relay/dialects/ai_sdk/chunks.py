@@ -25,8 +25,8 @@ from relay.protocol.conversation.items import (
     ToolItem,
     string_or,
 )
-from relay.protocol.conversation.revisions import METHOD as REVISION_METHOD
 from relay.protocol.conversation.revisions import Revision
+from relay.protocol.frames import REVISION_METHOD
 from relay.protocol.jsontext import as_text, member
 from relay.protocol.permissions import PERMISSION_METHOD
 from relay.protocol.reads.entries import Entry
@@ -129,7 +129,7 @@ class ChunkEncoder(TurnEncoder):
 
     def encode_revision(self, entry: Entry, revision: Revision, item: Item | None) -> Events:
         """Version 7 drops the current step, and is sent what is left of it. Version 6 keeps what it has."""
-        resets = self.can_reset and revision.turn in (None, self.turn)
+        resets = self.can_reset and revision.turn in (None, self.turn) and not revision.is_of_prompt
         errors = self._route.withdraw(revision) if self._route else []
         for key, call in list(self._calls.items()):
             if revision.covers(key) or (revision.members is None and revision.tool_call_id == call.agents_id):

@@ -13,8 +13,15 @@ from relay.dialects.chat.gate import encode_stored_turn
 from relay.dialects.chat.page_tools import ToolResult
 from relay.protocol.conversation.ai_sdk_frames import AI_SDK_META
 from relay.protocol.conversation.folded import FoldedTurn
-from relay.protocol.conversation.items import Object, blocks_in, object_or_empty, objects_in
-from relay.protocol.conversation.revisions import as_if_revised, without_own_revisions
+from relay.protocol.conversation.items import (
+    RESULT_META,
+    Object,
+    blocks_in,
+    is_tool_result,
+    object_or_empty,
+    objects_in,
+)
+from relay.protocol.conversation.revisions import as_if_revised, prompt_params_in, without_own_revisions
 from relay.protocol.pausable import Pausable
 
 _FINAL_STATES = ("output-available", "output-error", "output-denied")
@@ -42,10 +49,10 @@ def stored_turn(session: str, turn: FoldedTurn) -> Pausable[StoredTurn]:
 
 def continues_message(turn: FoldedTurn) -> bool:
     """Whether the turn has no user's message, and goes on with the assistant's message before it."""
-    if not turn.entries or page_tools.RESULT_META.encode() not in turn.entries[0].frame:
+    if not turn.entries or RESULT_META.encode() not in turn.entries[0].frame:
         return False
     blocks = blocks_in(turn.prompt_params().get("prompt"))
-    return bool(blocks) and all(map(page_tools.is_result, blocks))
+    return bool(blocks) and all(map(is_tool_result, blocks))
 
 
 def messages(
@@ -82,8 +89,8 @@ def messages(
 
 
 def _stored_turn(session: str, turn: FoldedTurn) -> Pausable[StoredTurn]:
-    prompt, encoder = turn.prompt_params(), ChunkEncoder(turn.id, session, stored=True)
     entries = yield from as_if_revised(turn.id, without_own_revisions(turn.entries, AI_SDK_META))
+    prompt, encoder = prompt_params_in(entries), ChunkEncoder(turn.id, session, stored=True)
     chunks, paused_at = yield from encode_stored_turn(encoder, entries)
     chunks += encoder.close_text()
     yield from _apply([] if continues_message(turn) else chunks, turn.id, answer := AssistantMessages())

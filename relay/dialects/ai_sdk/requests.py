@@ -16,9 +16,9 @@ from relay.dialects.ai_sdk.assistant import agents_call_id, is_awaited, is_tool,
 from relay.dialects.ai_sdk.chunks import approval_chunk
 from relay.dialects.ai_sdk.user import UserPrompt, as_prompt
 from relay.dialects.chat.content import has_exchange
-from relay.dialects.chat.page_tools import ToolResult, is_result
+from relay.dialects.chat.page_tools import ToolResult
 from relay.protocol import schema
-from relay.protocol.conversation.items import Object, objects_in, string_or
+from relay.protocol.conversation.items import Object, is_tool_result, objects_in, string_or
 from relay.protocol.errors import RelayError
 from relay.protocol.jsontext import member
 from relay.protocol.schema import JsonObject, Name, described_as
@@ -94,7 +94,7 @@ class ChatRequest:
 
     def has_blocks(self, logged: list[Object]) -> bool:
         """Whether a prompt says what the last message does. The relay may fill in a link's name and type."""
-        own = [block for block in logged if not is_result(block)]
+        own = [block for block in logged if not is_tool_result(block)]
         ours, theirs = ([each.get("uri") or each for each in blocks] for blocks in (self.prompt.blocks, own))
         return ours == theirs
 

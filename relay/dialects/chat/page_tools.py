@@ -7,11 +7,17 @@ other.
 from typing import NamedTuple
 
 from relay.protocol import jsontext
-from relay.protocol.conversation.items import Object, blocks_in, object_or_empty, objects_in, string_or
+from relay.protocol.conversation.items import (
+    RESULT_META,
+    Object,
+    blocks_in,
+    is_tool_result,
+    object_or_empty,
+    objects_in,
+    string_or,
+)
 from relay.protocol.jsontext import member
 
-RESULT_META = "toolResult"
-"""The key in a prompt block's `_meta` for the result that the block carries."""
 RESULTS_META = "toolResults"
 """The key in an answer's `_meta` for the results that came with it. Each also has its `output`."""
 INPUT_META = "agUiInput"
@@ -42,18 +48,14 @@ class ToolResult(NamedTuple):
         return {"id": self.id, "toolCallId": self.call_id, **error}
 
 
-def is_result(block: Object) -> bool:
-    return isinstance(member(block, "_meta", RESULT_META), dict)
-
-
 def user_blocks(params: Object) -> list[Object]:
     """The blocks of a prompt that are the user's message, and not the results of tools."""
-    return [block for block in blocks_in(params.get("prompt")) if not is_result(block)]
+    return [block for block in blocks_in(params.get("prompt")) if not is_tool_result(block)]
 
 
 def results_in_prompt(params: Object) -> list[ToolResult]:
     found = []
-    for block in filter(is_result, blocks_in(params.get("prompt"))):
+    for block in filter(is_tool_result, blocks_in(params.get("prompt"))):
         names, output = block["_meta"][RESULT_META], string_or(block.get("text"), "")
         try:
             found += _result(names, jsontext.loads(output) if names.get("isJson") else output)

@@ -148,7 +148,7 @@ class TurnEditor:
             if (revision := Revision.in_entry(entry)) is None or (revision.turn or entry.turn) != turn:
                 continue
             is_revised, members = True, revision.members
-            if not (revision.ranges or revision.is_of_latest):
+            if not (revision.ranges or revision.is_of_latest or revision.is_of_prompt):
                 is_call = revision.message_id is None
                 edits = self._calls if is_call else self._messages
                 known = edits.get(name := revision.tool_call_id if is_call else revision.message_id)

@@ -10,7 +10,7 @@ from relay.dialects.ai_sdk.recording import chunk_in
 from relay.protocol import jsontext, turns
 from relay.protocol.conversation.ai_sdk_frames import AI_SDK_META, RESPONSE_METHOD
 from relay.protocol.conversation.items import Object
-from relay.protocol.conversation.revisions import METHOD as REVISION_METHOD
+from relay.protocol.frames import REVISION_METHOD
 from relay.protocol.jsontext import member
 from relay.protocol.pausable import Pausable
 from relay.protocol.reads.entries import Entry

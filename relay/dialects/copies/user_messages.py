@@ -1,13 +1,12 @@
 """Gives a copy each user's message as the last AG-UI snapshot has left it.
 
-An endpoint can redact or remove a user's message with a MESSAGES_SNAPSHOT. No revision says so, because a
-revision names only an agent's words. AG-UI clients no longer show the old text, so a copy must not have it.
+An endpoint can redact or remove a user's message with a MESSAGES_SNAPSHOT. The revision that says so covers
+only the prompt's blocks. The old words can also be in the message's other members, and in earlier snapshots.
 """
 
 from typing import NamedTuple
 
 from relay.dialects.ag_ui import parts
-from relay.dialects.chat import page_tools
 from relay.dialects.chat.content import message_id
 from relay.dialects.chat.page_tools import user_blocks
 from relay.protocol import jsontext, turns
@@ -15,8 +14,7 @@ from relay.protocol.conversation import placeholders
 from relay.protocol.conversation.ag_ui_frames import AG_UI_META, MESSAGES_METHOD
 from relay.protocol.conversation.ai_sdk_frames import AI_SDK_META
 from relay.protocol.conversation.folded import FoldedTurn
-from relay.protocol.conversation.items import Object, blocks_in, is_text, object_or_empty, objects_in
-from relay.protocol.errors import RelayError
+from relay.protocol.conversation.items import Object, blocks_in, is_tool_result, object_or_empty, objects_in
 from relay.protocol.jsontext import member
 from relay.protocol.pausable import Pausable
 
@@ -125,18 +123,11 @@ def _rewrite_prompt(params: Object, message: Object | None) -> None:
     content = message.get("content") if message else []
     if not placeholders.equal(content, parts.content_of(user_blocks(params))):
         params["prompt"] = [
-            *filter(page_tools.is_result, blocks_in(params.get("prompt"))),
-            *_blocks_of(content),
+            *filter(is_tool_result, blocks_in(params.get("prompt"))),
+            *parts.known_blocks_of(content),
         ]
         object_or_empty(ours.get(AI_SDK_META)).pop("parts", None)
     # The prompt keeps the message's other members beside its blocks, and they may have been redacted too.
     object_or_empty(ours.get(AG_UI_META)).pop("message", None)
     if ours.pop("metadata", None) is not None and message and "metadata" in message:
         ours["metadata"] = message["metadata"]
-
-
-def _blocks_of(content: object) -> list[Object]:
-    try:
-        return parts.blocks_of(content)
-    except RelayError:  # A framework may give a file back in a form of its own.
-        return parts.blocks_of(list(filter(is_text, objects_in(content))))

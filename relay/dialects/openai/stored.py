@@ -12,7 +12,7 @@ from relay.dialects.openai.requests import FOR_THE_AGENT, OPENAI_META
 from relay.protocol import turns
 from relay.protocol.conversation.folded import FoldedTurn
 from relay.protocol.conversation.items import Object, is_text, object_or_empty
-from relay.protocol.conversation.revisions import as_if_revised
+from relay.protocol.conversation.revisions import as_if_revised, prompt_params_in
 from relay.protocol.jsontext import as_text, member
 from relay.protocol.pausable import Pausable
 
@@ -96,7 +96,9 @@ def _stored_turn(session: str, pool: str, turn: FoldedTurn) -> Pausable[StoredTu
             break
         yield
     encoder.close_running()
-    return StoredTurn(turn.prompt_params() if turn.has_start else {}, encoder.responses, encoder.texts)
+    without_content = (each for each in turn.entries if each.mark != turns.CONTENT)
+    prompt = prompt_params_in((yield from as_if_revised(turn.id, without_content))) if turn.has_start else {}
+    return StoredTurn(prompt, encoder.responses, encoder.texts)
 
 
 def _input_part(block: Object) -> Object | None:

@@ -236,6 +236,12 @@ class Conversation:
 
     def _revise(self, revision: Revision) -> Change:
         targets = [item for item in self._items_of(revision.turn) if _is_named(item, revision)]
+        if revision.is_of_prompt:
+            # The item stays even if it is empty, since it stands for the start of its turn.
+            if targets and isinstance(prompt := targets[0], MessageItem):
+                prompt.replace(revision.prompt_from(prompt.content))
+                prompt.revised = True
+            return Change(revision=revision)
         if revision.is_of_latest:
             self._remove(targets[-1:])
             if targets[:-1] and isinstance(earlier := targets[-2], ToolItem):
@@ -322,7 +328,9 @@ def _is_no_ending(item: Item) -> bool:
 
 
 def _is_named(item: Item, revision: Revision) -> bool:
-    """An agent can revise only what it has said itself."""
+    """An id names only what the revising agent has said itself."""
+    if revision.is_of_prompt:
+        return isinstance(item, MessageItem) and item.prompt
     if revision.ranges:
         is_output = isinstance(item, ToolItem | UpdateItem) or item.type in ("agent", "thought")
         return is_output and revision.covers(item.key)

@@ -23,7 +23,7 @@ from msgspec.structs import replace
 from relay.protocol import jsontext, turns
 from relay.protocol.conversation import ag_ui_frames, ai_sdk_frames, placeholders
 from relay.protocol.conversation.items import Object, object_or_empty
-from relay.protocol.conversation.revisions import Revision
+from relay.protocol.conversation.revisions import Revision, prompt_params_in
 from relay.protocol.jsontext import member
 from relay.protocol.offsets import Position, decode_position, encode_position
 from relay.protocol.pausable import Pausable
@@ -108,10 +108,8 @@ class FoldedTurn:
         return 2 * self.size + _ENTRY_OBJECT_BYTES * (len(self.entries) + 1)
 
     def prompt_params(self) -> Object:
-        """The `params` of the prompt that the entries begin with, or an empty object if there is none."""
-        if not self.entries or self.entries[0].mark != turns.PROMPT:
-            return {}
-        return object_or_empty(jsontext.loads(self.entries[0].frame).get("params"))
+        """The `params` of the turn's prompt as it was sent, or an empty object if there is none."""
+        return prompt_params_in(self.entries)
 
     def kept_view(self, name: Hashable) -> Any:
         """What `view` has kept under that name, or None."""

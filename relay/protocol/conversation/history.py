@@ -95,6 +95,10 @@ def text_of(blocks: Iterable[object], separator: str = _BREAK) -> str:
     return separator.join(texts)
 
 
+def _prompt_text(blocks: Iterable[object]) -> str:
+    return _BREAK.join(_upload(block) or text_of([block]) for block in blocks)
+
+
 def _upload(block: object) -> str | None:
     link = files.parse_url(member(block, "uri")) if member(block, "type") == "resource_link" else None
     if link is None or _NEVER_TEXT.match(str(member(block, "mimeType"))):
@@ -132,8 +136,11 @@ def _exchanges_by_fold(turn: FoldedTurn, tools: bool) -> Pausable[list[Exchange]
         if entry.mark not in (turns.HOLE, turns.INVALID):
             item, blocks, *_ = conversation.add_entry(entry)
             if item and entry.mark == turns.PROMPT:  # The agent may reword the item later.
-                prompts[item.key] = _BREAK.join(_upload(block) or text_of([block]) for block in blocks)
+                prompts[item.key] = _prompt_text(blocks)
         yield
+    for item in conversation.items:
+        if isinstance(item, MessageItem) and item.revised:
+            prompts[item.key] = _prompt_text(item.content)
     pairs: list[tuple[list[str], list[str]]] = []
     for role, text in _paragraphs(conversation.items, prompts, tools):
         if not pairs or (role == "user" and pairs[-1][1]):

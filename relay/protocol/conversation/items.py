@@ -11,6 +11,8 @@ import msgspec
 Object = dict[str, Any]
 
 FINAL_STATUSES = ("completed", "failed", "cancelled")
+RESULT_META = "toolResult"
+"""The key in a prompt block's `_meta` for the result of a page's tool that the block carries."""
 
 
 def object_or_empty(value: object) -> Object:
@@ -34,6 +36,10 @@ def is_text(block: Object) -> bool:
     return block.get("type") == "text" and isinstance(block.get("text"), str)
 
 
+def is_tool_result(block: Object) -> bool:
+    return isinstance(object_or_empty(block.get("_meta")).get(RESULT_META), dict)
+
+
 class Item(msgspec.Struct, rename="camel", omit_defaults=True, eq=False):
     type: str
     key: str
@@ -47,6 +53,8 @@ class MessageItem(Item, dict=True):
     content: list[Object]
     text: str
     prompt: bool = False
+    revised: bool = False
+    """Whether it is a prompt that the agent has changed or removed with a revision."""
 
     def __post_init__(self) -> None:
         self.replace(self.content)

@@ -1,4 +1,4 @@
-"""Revisions: an agent replaces or withdraws a message or a tool call, in this turn or an earlier one.
+"""Revisions: an agent replaces or withdraws a message, a tool call or a prompt, in this or an earlier turn.
 
 The log only grows, so a revision is a frame of its own. `Conversation` applies it to its items. The chat
 dialects make their messages from entries, so for them `as_if_revised` rewrites the entries.
@@ -12,14 +12,22 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from relay.protocol import frames, jsontext, turns
-from relay.protocol.conversation.items import FINAL_STATUSES, Object, blocks_in, object_or_empty
+from relay.protocol.conversation.ai_sdk_frames import AI_SDK_META
+from relay.protocol.conversation.items import (
+    FINAL_STATUSES,
+    Object,
+    blocks_in,
+    is_text,
+    is_tool_result,
+    object_or_empty,
+)
 from relay.protocol.jsontext import member
 from relay.protocol.pausable import Pausable
 from relay.protocol.reads.entries import Entry
 from relay.protocol.sub_agents import child_of
 
-METHOD = "_relay/revision"
 _TOOL_MEMBERS = ("title", "kind", "content", "locations", "rawInput", "rawOutput")
+_ECHOES = ("user_message", "user_message_chunk")
 MESSAGE_UPDATES = ("agent_message", "agent_message_chunk", "agent_thought", "agent_thought_chunk")
 TOOL_UPDATES = ("tool_call", "tool_call_update", "tool_call_content_chunk")
 
@@ -33,9 +41,19 @@ class Revision(NamedTuple):
     """The members that take the place of the old ones. None withdraws the message or the call."""
     params: Object
     child: str | None = None
-    """The sub-agent that revises. Each agent can revise only what it has said itself."""
+    """The sub-agent that revises. It can revise only what it has said itself."""
     ranges: Sequence[tuple[int, int]] = ()
     """In place of an id: the first and last offsets, in order, of the running turn's output to withdraw."""
+
+    @property
+    def is_of_prompt(self) -> bool:
+        return self.message_id is None and self.tool_call_id is None and not self.ranges
+
+    def prompt_from(self, blocks: Sequence[Object]) -> list[Object]:
+        """What is left of a prompt. The results of a page's tools stay, as they are not the user's words."""
+        keeps_files = self.members is not None and self.params.get("keepFiles") is True
+        files = [each for each in blocks if keeps_files and not (is_text(each) or is_tool_result(each))]
+        return [*filter(is_tool_result, blocks), *(self.members or {}).get("content", ()), *files]
 
     @property
     def is_of_latest(self) -> bool:
@@ -51,6 +69,10 @@ class Revision(NamedTuple):
         """A sentence for a reader who has seen the old words, and from whom they cannot be taken back."""
         if self.ranges:
             return "The agent has withdrawn what it had not finished."
+        if self.is_of_prompt:
+            return (
+                f"The agent has {'removed' if self.members is None else 'changed'} a message from the user."
+            )
         verb = "withdrawn" if self.members is None else "replaced"
         who = "The agent" if self.child is None else "A sub-agent"
         return f"{who} has {verb} {'a tool call' if self.message_id is None else 'a message'}."
@@ -58,7 +80,7 @@ class Revision(NamedTuple):
     @classmethod
     def of(cls, frame: Object) -> "Revision | None":
         """None for any other frame, and for a revision that does not say what to do."""
-        if frame.get("method") != METHOD or "id" in frame:
+        if frame.get("method") != frames.REVISION_METHOD or "id" in frame:
             return None
         params = object_or_empty(frame.get("params"))
         turn, is_withdrawn = params.get("turn"), params.get("withdrawn") is True
@@ -66,9 +88,13 @@ class Revision(NamedTuple):
             return None
         if is_withdrawn and turn is None and (ranges := _ranges_in(params.get("ranges"))):
             return cls(None, None, None, None, params, ranges=ranges)
-        if isinstance(message_id := params.get("messageId"), str):
-            if is_withdrawn or params.get("content") is not None:
-                content = None if is_withdrawn else {"content": blocks_in(params["content"])}
+        is_complete = is_withdrawn or params.get("content") is not None
+        content = None if is_withdrawn else {"content": blocks_in(params.get("content"))}
+        if params.get("prompt") is True:
+            if is_complete and child_of(frame) is None:
+                return cls(turn, None, None, content, params)
+        elif isinstance(message_id := params.get("messageId"), str):
+            if is_complete:
                 return cls(turn, message_id, None, content, params, child_of(frame))
         elif isinstance(call_id := params.get("toolCallId"), str):
             members = {name: params[name] for name in _TOOL_MEMBERS if params.get(name) is not None}
@@ -83,7 +109,9 @@ class Revision(NamedTuple):
 
 
 def revision_frame(session: str, turn: int | None, **params: object) -> Object:
-    return frames.notification(METHOD, {"sessionId": session, **({"turn": turn} if turn else {}), **params})
+    return frames.notification(
+        frames.REVISION_METHOD, {"sessionId": session, **({"turn": turn} if turn else {}), **params}
+    )
 
 
 def without_own_revisions(entries: Iterable[Entry], meta_key: str) -> Iterator[Entry]:
@@ -106,19 +134,29 @@ def as_if_revised(turn: int, entries: Iterable[Entry]) -> Pausable[list[Entry]]:
     revised: dict[int, Entry] = {}
     places: dict[tuple[str | None, ...], list[int]] = {}
     calls: dict[tuple[str | None, ...], list[_Call]] = {}
+    prompt_at, echoes = None, list[int]()
     for place, entry in enumerate(entries):
         yield
         if (revision := Revision.in_entry(entry)) is None:
             revised[place] = entry
-            if entry.mark == turns.CONTENT and entry.turn > 0:
+            if entry.mark == turns.PROMPT and prompt_at is None:
+                prompt_at = place
+            elif entry.mark == turns.CONTENT and entry.turn > 0:
                 parsed = jsontext.loads(entry.frame)
                 places.setdefault(name := (child_of(parsed), *_name_of(parsed)), []).append(place)
                 if name[2] is not None:
                     _note_call(calls.setdefault(name, []), place, parsed["params"]["update"])
+                elif name[0] is None and member(parsed, "params", "update", "sessionUpdate") in _ECHOES:
+                    echoes.append(place)
         elif revision.ranges and entry.turn == turn:
             for at, each in list(revised.items()):
                 if each.mark in (turns.CONTENT, turns.OTHER) and revision.covers(int(each.position)):
                     del revised[at]
+        elif (revision.turn or entry.turn) == turn and revision.is_of_prompt:
+            if prompt_at is not None:
+                revised[prompt_at] = _with_revised_prompt(revised[prompt_at], revision)
+            while echoes:  # They have the old words.
+                revised.pop(echoes.pop(), None)
         elif (revision.turn or entry.turn) == turn and revision.is_of_latest:
             if made := calls.get((revision.child, None, revision.tool_call_id)):
                 for at in made.pop().places:
@@ -132,6 +170,21 @@ def as_if_revised(turn: int, entries: Iterable[Entry]) -> Pausable[list[Entry]]:
                 else:
                     revised.pop(at, None)
     return list(revised.values())
+
+
+def prompt_params_in(entries: Sequence[Entry]) -> Object:
+    """The `params` of the prompt that the entries begin with, or an empty object if there is none."""
+    if not entries or entries[0].mark != turns.PROMPT:
+        return {}
+    return object_or_empty(jsontext.loads(entries[0].frame).get("params"))
+
+
+def _with_revised_prompt(prompt: Entry, revision: Revision) -> Entry:
+    params = object_or_empty((frame := jsontext.loads(prompt.frame)).get("params"))
+    params["prompt"] = revision.prompt_from(blocks_in(params.get("prompt")))
+    # The layout of a `useChat` message's parts fits only the old blocks.
+    object_or_empty(member(params, "_meta", "relay", AI_SDK_META)).pop("parts", None)
+    return replace(prompt, frame=jsontext.dumps(frame))
 
 
 @dataclass(slots=True)

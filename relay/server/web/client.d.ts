@@ -335,6 +335,8 @@ export type Item = { readonly key: string } & Readonly<
       content: ContentBlock[];
       messageId: string | null;
       prompt?: true;
+      /** The agent has changed or removed this prompt. The log has the original. */
+      revised?: true;
     }
   | {
       type: "tool";

@@ -139,7 +139,9 @@ function revise(items, params, { running, turn: runningTurn }, child) {
     const isCovered = (key) => params.ranges.some(([first, last]) => first <= key && key <= last);
     return items.filter((item, index) => !(index >= start2 && isOutput(item) && isCovered(Number(item.key))));
   }
-  const isOfMessage = typeof messageId === "string";
+  const isOfPrompt = params?.prompt === true;
+  if (isOfPrompt && child !== void 0) return items;
+  const isOfMessage = isOfPrompt || typeof messageId === "string";
   if (isOfMessage ? withdrawn !== true && content == null : typeof toolCallId !== "string") return items;
   if (turn === null ? !running : !(Number.isInteger(turn) && turn > 0)) return items;
   const start = turn === null ? items.findLastIndex((item) => item.type === "ending") + 1 : items.findLastIndex((item) => Number(item.key) < turn) + 1;
@@ -147,12 +149,17 @@ function revise(items, params, { running, turn: runningTurn }, child) {
   if (turn !== null && ![ending < 0 ? runningTurn : items[ending].turn, Number(items[start]?.key)].includes(turn))
     return items;
   const isNamed = (item) => {
+    if (isOfPrompt) return item.prompt;
     if (item.child !== child) return false;
     if (!isOfMessage) return item.type === "tool" && item.toolCallId === toolCallId;
     if (item.type !== "update") return ["agent", "thought"].includes(item.type) && item.messageId === messageId;
     return /^agent_(message|thought)(_chunk)?$/.test(item.update.sessionUpdate) && item.update.messageId === messageId;
   };
   const isTarget = (item, index) => index >= start && (ending < 0 || index < ending) && isNamed(item);
+  if (isOfPrompt) {
+    const first = items.findIndex(isTarget);
+    return first < 0 ? items : items.with(first, revisedPrompt(items[first], params));
+  }
   if (withdrawn === true && !isOfMessage && params.latest === true) {
     const latest = items.findLastIndex(isTarget);
     return items.filter((_, index) => index !== latest);
@@ -168,6 +175,12 @@ function revise(items, params, { running, turn: runningTurn }, child) {
     }
     return [isOfMessage ? message(item, blocksIn(content)) : withMembers(item, { ...params, status: null })];
   });
+}
+function revisedPrompt(item, { withdrawn, content, keepFiles }) {
+  const isResult = (block) => objectsIn([block._meta?.toolResult]).length > 0;
+  const files = keepFiles === true ? item.content.filter((block) => !isText(block) && !isResult(block)) : [];
+  const said = withdrawn === true ? [] : [...blocksIn(content), ...files];
+  return message({ ...item, revised: true }, [...item.content.filter(isResult), ...said]);
 }
 function areRanges(ranges) {
   if (!Array.isArray(ranges) || !ranges.length || !ranges.every((each) => Array.isArray(each) && each.length === 2))

@@ -45,8 +45,16 @@ local function apply_note(self, frame, previous)
   local state, note = self.state, frame.note
   if note.is_info and note.title and note.title ~= (state:get('agent_title') or '') then
     state:set('agent_title', note.title ~= '' and note.title or nil)
+  elseif note.revises_prompt then
+    local revised = note.revises_prompt > 0 and note.revises_prompt or turns.open(state)
+    if revised and revised == (state:number('title_turn') or state:number('first')) then
+      state:set('prompt_title', note.title)
+    end
   elseif frame.mark == MARK.PROMPT then
-    if not state:get('prompt_title') then state:set('prompt_title', note.title) end
+    if note.title and not state:get('prompt_title') then
+      state:set('prompt_title', note.title)
+      if frame.prev ~= '0' then state:set('title_turn', state:number('turn')) end
+    end
     if turns.open(state) == frame.offset and note.parent and note.parent < previous then
       self.forks[#self.forks + 1] = string.format('%d %d %d\n', frame.offset, note.parent, previous)
       state:set('began', nil)

@@ -174,7 +174,7 @@ def finish(steps):
 
 @given(st.lists(MESSAGES, max_size=12))
 def test_any_thread_suits_a_strict_template(messages):
-    found = finish(outline_of(AgUiThread(messages, None, False, False, {}, {}, 0, {}, [])))
+    found = finish(outline_of(AgUiThread(messages, None, False, False, {}, {}, [], 0, {}, [])))
     for exchange in found.exchanges:
         exchange.parts = [exchange.user["content"]] if exchange.user and exchange.user["content"] else []
     for start in range(len(found.exchanges) + 1):
@@ -379,6 +379,19 @@ async def test_a_session_chooses_among_the_servers_models(redis, relay, server):
         assert await chat.say("Hi") == ("", "not_offered")
 
 
+async def test_a_chat_does_not_wait_for_its_full_worker_while_another_is_free(stack, redis, server):
+    relay = stack.relay(redis, queue_timeout=3600)
+    async with serving(redis, server.url, max_turns=1) as pool:
+        chat, blocker = await Chat.create(relay, pool), await Chat.create(relay, pool)
+        await chat.say("Hi")
+        server.script.append([delta(content="Thinking"), ...])
+        await blocker.prompt("Hold")
+        await blocker.hear("Thinking")
+        async with serving(redis, server.url, pool):
+            assert await chat.say("Again") == ("Hello", "end_turn")
+        await blocker.must("cancel")
+
+
 async def test_a_server_that_starts_late_and_a_model_that_is_pulled_later(redis, relay, monkeypatch):
     monkeypatch.setattr(models, "REFRESH_SECONDS", 0.1)
     port = free_port()
@@ -387,7 +400,9 @@ async def test_a_server_that_starts_late_and_a_model_that_is_pulled_later(redis,
         assert (await ending_of(chat))["error"]["message"] == "The model's server cannot be reached."
         async with ModelServer().listening(port) as server:
             assert await chat.say("Hi") == ("Hello", "end_turn")
-            server.routes["/v1/models"] = Answer(200, {"data": [{"id": "new"}, {"id": "small"}]})
+            server.routes["/v1/models"] = Answer(
+                200, {"data": [{"id": name} for name in ("new", "nomic-embed-text", "small")]}
+            )
             await eventually(lambda: models_of(relay, pool) == ("small", ["new", "small"]))
 
 

@@ -175,6 +175,55 @@ async def test_a_snapshot_that_redacts_the_text_and_fills_in_arguments(thread):
     assert [part["input"] for part in thread.parts("tool-tide")] == [{"port": "Oban"}]
 
 
+@pytest.mark.parametrize("new_id", ["u", "renamed"])
+@pytest.mark.parametrize("is_later", [False, True], ids=["in its turn", "in a later turn"])
+async def test_a_snapshot_redacts_a_users_message_for_every_reader(thread, new_id, is_later):
+    def found(words):
+        listed = thread.relay.http.get("/v1/sessions", params={"q": words, "prefix": thread.session}).json()
+        return [each["title"] for each in listed["sessions"]]
+
+    image = {"type": "image", "source": {"type": "data", "value": "cGljdHVyZQ==", "mimeType": "image/png"}}
+    chat, later = Chat(thread.relay, thread.session), [user("v")] * is_later
+    final = [user(new_id, [text("I am [hidden]."), image]), assistant("x", "Hello."), *later]
+    runs = [[*says("x", "Hello."), FINISHED], [snapshot(*final), FINISHED]]
+    thread.script += runs if is_later else [runs[0][:1] + runs[1]]
+    await thread.run(user("u", [text("I am pat@example.test."), image]))
+    if is_later:
+        assert found("pat@example") == ["I am pat@example.test."]
+        await thread.run(*later)
+
+    assert final[0] in await thread.loaded()
+    [item, *_] = (await chat.turns())[0]["items"]
+    assert (item["text"], item["revised"], item["content"][1]["data"]) == (
+        "I am [hidden].",
+        True,
+        "cGljdHVyZQ==",
+    )
+    assert [part.get("text") for part in thread.ui_messages()[0]["parts"]] == ["I am [hidden].", None]
+    items = thread.relay.http.get(f"/v1/openai/conversations/{thread.session}/items").text
+    assert "pat@" not in items and "I am [hidden]." in items
+    assert (found("pat@example"), found("hidden")) == ([], ["I am [hidden]."])
+
+
+async def test_a_snapshot_that_removes_a_users_message_or_its_file(thread):
+    image = {"type": "image", "source": {"type": "data", "value": "cGljdHVyZQ==", "mimeType": "image/png"}}
+    chat = Chat(thread.relay, thread.session)
+    thread.script += [[snapshot(assistant("x", "No.")), FINISHED]]
+    thread.script += [[snapshot(assistant("x", "No."), user("v", "Look")), FINISHED]]
+    thread.script += [[snapshot(assistant("x", "No."), user("v", [text("Look")]), user("w")), FINISHED]]
+    await thread.run(user("u", "A secret"))
+    assert (await chat.state())["title"] is None
+    await thread.run(user("v", [text("Look"), image]))
+    await thread.run(user("w"))
+    prompts = [turn["items"][0] for turn in await chat.turns()]
+    assert [each["content"] for each in prompts] == [[], [text("Look")], [text("question")]]
+    assert [message["id"] for message in thread.ui_messages() if message["role"] == "user"] == ["v", "w"]
+    assert (await chat.state())["title"] == "Look"
+    assert [frame["params"].get("prompt") for frame in await chat.frames() if "params" in frame].count(
+        True
+    ) == 2
+
+
 async def test_a_snapshot_redacts_a_sub_agents_text_for_every_reader(thread):
     final = [assistant("m1", "[hidden]") | {"subagentRunId": "cats"}]
     thread.script.append([*team(*says("m1", "secret")), snapshot(user("u"), *final), FINISHED])

@@ -7,6 +7,7 @@ from playwright.async_api import expect
 
 from tests.harness.browser import SECRET, token_for, visit
 from tests.harness.files import MIB
+from tests.harness.folding import revision, text
 from tests.harness.streams import append, chunk, ending, prompt, update
 from tests.harness.sub_agents import announce, of_child
 from tests.harness.talking import Chat, new_pool, working
@@ -182,6 +183,17 @@ async def test_files_are_uploaded_reach_the_agent_and_can_be_downloaded(site, co
         await send(page, "Read again")
         await expect(page.locator(".branches:visible")).to_contain_text("2 of 2")
         await expect(page.locator(".agent").last).to_have_text("text, Buy milk")
+
+
+async def test_a_prompt_that_the_agent_has_revised_says_so(site, context, session):
+    append(site, session, prompt("One secret"), revision(prompt=True, withdrawn=True), ending())
+    append(site, session, prompt("Another secret"))
+    page = await view(context, site, session, token_for(session))
+    shown = ["The agent has removed this message.", "Another secret"]
+    await expect(page.locator(".user p")).to_have_text(shown)
+    append(site, session, revision(prompt=True, content=[text("Another [hidden]")]))
+    shown[1:] = ["Another [hidden]", "The agent has changed this message."]
+    await expect(page.locator(".user p")).to_have_text(shown)
 
 
 async def test_each_sub_agent_has_a_card_of_its_own(site, context, session):

@@ -100,7 +100,7 @@ function addAside(items, item) {
   return items.with(index, { ...last, update: { ...last.update, content: { ...ours, text: ours.text + theirs.text } } });
 }
 
-/** An agent replaces or withdraws a message or a tool call. `runningTurn` is the id of the turn that runs. */
+/** An agent replaces or withdraws a message, a tool call or a prompt. `runningTurn` is the id of the turn that runs. */
 function revise(items, params, { running, turn: runningTurn }, child) {
   const { turn = null, messageId, toolCallId, withdrawn, content } = params ?? {};
   if (withdrawn === true && turn === null && areRanges(params.ranges)) {
@@ -109,7 +109,9 @@ function revise(items, params, { running, turn: runningTurn }, child) {
     const isCovered = (key) => params.ranges.some(([first, last]) => first <= key && key <= last);
     return items.filter((item, index) => !(index >= start && isOutput(item) && isCovered(Number(item.key))));
   }
-  const isOfMessage = typeof messageId === "string";
+  const isOfPrompt = params?.prompt === true;
+  if (isOfPrompt && child !== undefined) return items;
+  const isOfMessage = isOfPrompt || typeof messageId === "string";
   if (isOfMessage ? withdrawn !== true && content == null : typeof toolCallId !== "string") return items;
   if (turn === null ? !running : !(Number.isInteger(turn) && turn > 0)) return items;
   const start =
@@ -121,12 +123,17 @@ function revise(items, params, { running, turn: runningTurn }, child) {
   if (turn !== null && ![ending < 0 ? runningTurn : items[ending].turn, Number(items[start]?.key)].includes(turn))
     return items;
   const isNamed = (item) => {
+    if (isOfPrompt) return item.prompt;
     if (item.child !== child) return false;
     if (!isOfMessage) return item.type === "tool" && item.toolCallId === toolCallId;
     if (item.type !== "update") return ["agent", "thought"].includes(item.type) && item.messageId === messageId;
     return /^agent_(message|thought)(_chunk)?$/.test(item.update.sessionUpdate) && item.update.messageId === messageId;
   };
   const isTarget = (item, index) => index >= start && (ending < 0 || index < ending) && isNamed(item);
+  if (isOfPrompt) {
+    const first = items.findIndex(isTarget);
+    return first < 0 ? items : items.with(first, revisedPrompt(items[first], params));
+  }
   if (withdrawn === true && !isOfMessage && params.latest === true) {
     const latest = items.findLastIndex(isTarget); // Agents reuse the ids of their calls.
     return items.filter((_, index) => index !== latest);
@@ -143,6 +150,14 @@ function revise(items, params, { running, turn: runningTurn }, child) {
     }
     return [isOfMessage ? message(item, blocksIn(content)) : withMembers(item, { ...params, status: null })];
   });
+}
+
+/** The item stays even if it is empty, since it stands for the start of its turn. So do the results of a page's tools. */
+function revisedPrompt(item, { withdrawn, content, keepFiles }) {
+  const isResult = (block) => objectsIn([block._meta?.toolResult]).length > 0;
+  const files = keepFiles === true ? item.content.filter((block) => !isText(block) && !isResult(block)) : [];
+  const said = withdrawn === true ? [] : [...blocksIn(content), ...files];
+  return message({ ...item, revised: true }, [...item.content.filter(isResult), ...said]);
 }
 
 /** Whether these are pairs of offsets that follow each other. */

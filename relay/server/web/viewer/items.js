@@ -82,7 +82,12 @@ function childView({ sessionUpdate }) {
 function userView() {
   const node = element("article.user", { ariaLabel: "User" });
   const part = (block) => (isText(block) ? element("p", {}, block.text) : attachment(block));
-  return { node, update: (item) => setChildren(node, saidIn(item).content.map(part)) };
+  function update(item) {
+    const parts = saidIn(item).content.map(part);
+    const mark = item.revised && element("p.hint", {}, `The agent has ${parts.length ? "changed" : "removed"} this message.`);
+    setChildren(node, mark ? [...parts, mark] : parts);
+  }
+  return { node, update };
 }
 
 /** A prompt without the results of tools that came with it. The cards of their calls show those. */
@@ -249,6 +254,7 @@ function promptView(message) {
       arrow.onclick = () => switchTo(sibling, turn);
     }
     edit.hidden = regenerate.hidden = !actions || hasOnlyResults(item);
+    regenerate.hidden ||= item.content.length === 0;
     edit.onclick = () => actions.edit(turn, parent, saidIn(item));
     regenerate.onclick = () => actions.regenerate(parent, item.content);
   }
