@@ -73,7 +73,7 @@ class Endpoint(ABC):
         self.max_frame_bytes = settings.max_frame_bytes
         self.max_turns = MAX_HISTORY_TURNS if settings.history_turns is None else settings.history_turns + 1
         """How many turns the endpoint is given, with the running one."""
-        self._dispatcher = Dispatcher(agent, settings, Offer())
+        self._dispatcher = Dispatcher(agent, settings, Offer(), is_stateless=True)
         self._failures = self._dispatcher.metrics.counter("agent_crashes", "Turns whose endpoint failed.")
 
     async def run(self, *, until_signal: bool = True) -> None:

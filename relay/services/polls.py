@@ -135,6 +135,7 @@ class Polls:
                 worker,
                 room,
                 is_draining=request.draining,
+                is_stateless=request.stateless,
                 skip=seen,
                 claimed=() if poll.has_dropped_claimed else request.claimed,
                 cursor=request.cursor,

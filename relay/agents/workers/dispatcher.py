@@ -52,8 +52,13 @@ class Dispatcher:
         *,
         token: Token = None,
         hosts: bool = False,
+        is_stateless: bool = False,
     ) -> None:
-        """A worker that `hosts` agents keeps the use of a session between its turns."""
+        """A worker that `hosts` agents keeps the use of a session between its turns.
+
+        One that `is_stateless` keeps nothing of a session, so any worker of its pool serves that as well.
+        """
+        self._is_stateless = is_stateless
         self._agent, self._settings = check_name(agent, "an agent's name"), settings
         self._transport = open_transport(settings, token, agent, hosts=hosts)
         self._target = WorkTarget(self._transport)
@@ -171,6 +176,7 @@ class Dispatcher:
             skip=[*self._claims, *self._deferred.values()][:2000],
             claimed=claimed,
             draining=self._stopping.is_set(),
+            stateless=self._is_stateless,
         )
         result = await self.work.poll(request)
         self._claimed = [ticket for ticket in self._claimed if ticket not in claimed]

@@ -63,7 +63,9 @@ if room == 0 then return {now, notices, taken} end
 local function home_of(entry)
   local fields = require('log.entries').fields_of(entry[2])
   local waited = now - tonumber(string.match(entry[1], '%d+'))
-  return waited < (tonumber(fields.stay_ms) or 0) and fields.home and is_alive(fields.home) and fields.home
+  -- A stateless worker has only a warm cache to offer, which is not worth a wait for a free slot.
+  local stay_ms = math.min(tonumber(fields.stay_ms) or 0, request.is_stateless and UNTOUCHED_MS or math.huge)
+  return waited < stay_ms and fields.home and is_alive(fields.home) and fields.home
 end
 
 local skip = {}
