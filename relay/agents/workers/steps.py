@@ -47,6 +47,8 @@ class TurnSteps:
         self._outside = self._open((), None)
         self._used: set[Path] = set()
         self._running: dict[Path, Scope] = {}
+        self._tasks: dict[Path, asyncio.Task[Any] | None] = {}
+        """The task of each running step."""
         self._suspending: Counter[Scope] = Counter()
         """The scopes that wait to suspend the turn, with those that they run in."""
         self._is_leaving, self._is_closed = False, False
@@ -111,16 +113,17 @@ class TurnSteps:
             if self._output.has_steps:
                 await self._store(StepRecord(), scopes)
             await self._runner.suspend(requests)
-        except Exception:  # The function may catch this and go on.
-            self._is_leaving = False
-            self._changed.set()
-            raise
+        finally:
+            self._stay_unless_released()
         raise LeftFunction
 
     def close(self) -> None:
-        """The function has been left. `asyncio.gather` does not cancel the steps that wait, so this does."""
+        """The function has been left. `asyncio.gather` does not cancel its other steps, so this does."""
         self._is_closed = True
         self._changed.set()
+        for task in self._tasks.values():
+            if task and not task.cancelling():  # A second cancellation would cut its clean-up short.
+                task.cancel()
 
     def _path_of(self, name: str) -> Path:
         if not (
@@ -139,6 +142,7 @@ class TurnSteps:
 
     async def _run_once(self, scope: Scope, call: Callable[[], Any]) -> str:
         self._running[scope.path], token = scope, _running_step.set((self, scope))
+        self._tasks[scope.path] = asyncio.current_task()
         try:
             await self._runner.turn.outbox.confirm_claim()  # Another worker may have finished this step.
             text = _as_json(scope.path[-1], await call())
@@ -146,7 +150,7 @@ class TurnSteps:
             await self._store(StepRecord(list(scope.path), text), _with_ancestors(scope))
         finally:
             _running_step.reset(token)
-            del self._running[scope.path]
+            del self._running[scope.path], self._tasks[scope.path]
             self._changed.set()
         self._results[scope.path] = text
         return text
@@ -175,8 +179,16 @@ class TurnSteps:
     async def _hand_over_if_due(self) -> None:
         if self._runner.should_hand_over and not (self._running or self._suspending or self._is_leaving):
             self._is_leaving = True
-            await self._runner.release("hand_over")
+            try:
+                await self._runner.release("hand_over")
+            finally:
+                self._stay_unless_released()
             raise LeftFunction
+
+    def _stay_unless_released(self) -> None:
+        """If giving the turn up has failed or was cancelled, the function may catch that and go on."""
+        self._is_leaving = self._runner.turn.has_released_lease
+        self._changed.set()
 
 
 def _with_ancestors(scope: Scope | None) -> Iterator[Scope]:

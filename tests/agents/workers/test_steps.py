@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import threading
+from functools import partial
 
 import pytest
 
@@ -228,6 +229,32 @@ async def test_a_step_that_waits_beside_one_that_suspends_ends_with_the_function
         await chat.prompt("Go")
         await eventually(lambda: steps and all(each.done() for each in steps))
     assert sorted(each.cancelled() for each in steps) == [False, True]
+
+
+@pytest.mark.parametrize("waits_for", ["a person", "an event"])
+async def test_a_running_step_ends_with_a_function_that_fails(redis, chat, waits_for):
+    steps = []
+
+    async def answer(turn):
+        wait = partial(turn.request_permission, REFUND) if waits_for == "a person" else asyncio.Event().wait
+        steps.append(asyncio.create_task(turn.step("wait", wait)))
+        await asyncio.gather(*steps, turn.step("fail", int, "no number"))
+
+    async with working(redis, chat.pool, answer):
+        assert await chat.say("Go") == ("", "agent_error")
+        await eventually(steps[0].cancelled)
+
+
+async def test_a_step_may_follow_a_suspension_that_was_cancelled(redis, chat):
+    async def answer(turn):
+        await turn.step("first", asyncio.sleep, 0)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(0):
+                await turn.suspend(REFUND)
+        await turn.step("second", turn.text, "Done.")
+
+    async with working(redis, chat.pool, answer):
+        assert await chat.say("Go") == ("Done.", "end_turn")
 
 
 async def test_a_step_goes_on_when_its_neighbour_fails_to_suspend(redis, chat):
