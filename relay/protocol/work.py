@@ -219,7 +219,9 @@ class AgUiThread(Struct, rename="camel"):
     first_id_of: Annotated[
         dict[str, str], doc("For a message that a snapshot has renamed, its ACP `messageId`.")
     ]
-    prompt_ids: Annotated[list[str], doc("The ids that the prompts' messages had when they were sent.")]
+    prompt_turns: Annotated[
+        dict[str, int], doc("The turn of each prompt, by the id that its message had at first.")
+    ]
     patch_bytes: Annotated[int, doc("The size of the patches since the log last had the whole state.")]
     answers: Annotated[
         dict[str, Any],

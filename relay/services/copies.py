@@ -61,7 +61,7 @@ class Copy:
         self._target, self._closed = target, closed
         self._offsets, self._file_ids = WholeOffsets(), set[str]()
         self._turn, self._prompt_id = 0, ""
-        self._titles: dict[str, str | None] = {}
+        self._titles: dict[str, str | int | None] = {}
         self._usage: list[int] = []
 
     async def make(self, leaf: int | None, actions: Sequence[Action]) -> None:
@@ -165,7 +165,7 @@ class Copy:
         if (note := frame.note) is None:
             return
         if frame.mark == turns.PROMPT and not self._titles.get("prompt_title"):
-            self._titles["prompt_title"] = note.title
+            self._titles |= {"prompt_title": note.title, "title_turn": note.title and self._turn}
         elif note.is_info and note.title is not None:
             self._titles["agent_title"] = note.title
         elif frame.mark == turns.END and note.usage:

@@ -251,6 +251,8 @@ class _SessionImport:
         self._offset, self._turn = line.offset, line.turn
         self._prompt_id = frame.key if line.turn == line.offset and mark == turns.PROMPT else self._prompt_id
         self._prompt_id = self._prompt_id if line.turn > 0 else ""
+        if mark == turns.PROMPT and frame.note and frame.note.title:
+            self._fields.setdefault("title_turn", line.turn)
         await self.load.add(line.offset, line.turn, frame)
 
     async def _add_gap(self, line: exports.Gap, lines: _Lines) -> None:

@@ -6,11 +6,10 @@ log grow with the square of the turns. Each difference is also stored in ACP, fo
 
 from collections.abc import Iterator, Mapping
 
-from relay.dialects.ag_ui import parts, results
+from relay.dialects.ag_ui import results
 from relay.dialects.ag_ui.ordering import CLIENT_ROLES, call_ids_in, with_results_after_calls
 from relay.dialects.ag_ui.sub_agents import update_frame
 from relay.dialects.ag_ui.thread import MESSAGES_CHANGED, Thread, call_in
-from relay.dialects.chat.content import File
 from relay.protocol import frames, jsontext
 from relay.protocol.conversation.ag_ui_frames import AG_UI_META, MESSAGES_METHOD
 from relay.protocol.conversation.items import Object, is_text, objects_in
@@ -32,12 +31,12 @@ class MessagesRecorder:
         self.thread.turn = turn
         self.with_uploads: set[str] = set()
         """The messages in which the endpoint was given the content of uploaded files."""
-        self._prompt_ids: set[str] = set()
+        self._prompt_turns: Mapping[str, int] = {}
 
     def start_from(self, given: AgUiThread) -> Pausable[None]:
         self.thread.turn_of |= given.turn_of.items()
         self.thread.first_id_of |= given.first_id_of
-        self._prompt_ids.update(given.prompt_ids)
+        self._prompt_turns = given.prompt_turns
         for message in given.messages:
             self.thread.append(message)
             yield
@@ -143,7 +142,7 @@ class MessagesRecorder:
         for message in gone:
             yield from self._text(message, None)
         for old, new in changes:
-            yield from self._text(old, new)
+            yield from self._prompt(old, new) if old and new["role"] == "user" else self._text(old, new)
             for name in call_ids_in(new):
                 yield from self._call(None if is_addition else self._holder(name, old), new, name)
             if new["role"] == "tool":
@@ -155,9 +154,7 @@ class MessagesRecorder:
 
     def _text(self, old: Object | None, new: Object | None) -> Iterator[Object]:
         old_text, new_text = _agents_text(old), _agents_text(new)
-        if old and self.thread.first_id_of.get(old["id"], old["id"]) in self._prompt_ids:
-            yield from self._prompt(old, new)
-        elif old and old_text and old_text != new_text:
+        if old and old_text and old_text != new_text:
             named = {"messageId": self.thread.first_id_of.get(old["id"], old["id"])}
             change = {"content": [{"type": "text", "text": new_text}]} if new_text else {"withdrawn": True}
             yield self._revision(old, **named, **change)
@@ -166,13 +163,22 @@ class MessagesRecorder:
             content = {"type": "text", "text": new_text}
             yield self._update(new, _CHUNKS[new["role"]], messageId=message_id, content=content)
 
-    def _prompt(self, old: Object, new: Object | None) -> Iterator[Object]:
-        if new is None or new["role"] != "user":
-            yield self._revision(old, prompt=True, withdrawn=True)
-        elif not _has_same_files(old, new):
-            yield self._revision(old, prompt=True, content=parts.known_blocks_of(new.get("content")))
-        elif (text := _text_of(new)) != _text_of(old):
-            yield self._revision(old, prompt=True, content=[{"type": "text", "text": text}], keepFiles=True)
+    def _prompt(self, old: Object, new: Object) -> Iterator[Object]:
+        """Only other words in a user's message are a redaction, and revise the prompt.
+
+        Frameworks also drop old messages to fit a model's context, and give files back in forms of their own
+        or not at all. The record must not lose what the user has sent for such reasons.
+        """
+        turn = self._prompt_turns.get(self.thread.first_id_of.get(old["id"]) or old["id"])
+        if turn and "".join(_text_of(old).split()) != "".join(_text_of(new).split()):
+            yield revision_frame(
+                self._session,
+                None if turn == self.thread.turn else turn,
+                prompt=True,
+                content=[{"type": "text", "text": _text_of(new)}],
+                keepFiles=True,
+                **_HELD_ELSEWHERE,
+            )
 
     def _call(self, holder: Object | None, new: Object, call_id: str) -> Iterator[Object]:
         name, arguments = member(call_in(new, call_id), "function", "name"), self._input_in(new, call_id)
@@ -239,24 +245,7 @@ def _renamed(added: list[Object], removed: Mapping[str, Object]) -> dict[str, st
     candidates: dict[bytes, list[str]] = {}
     for name, message in removed.items():
         candidates.setdefault(_content_key(message), []).append(name)
-    renamed = {each["id"]: olds.pop(0) for each in added if (olds := candidates.get(_content_key(each)))}
-    # An endpoint that makes its own ids may change a user's message as it renames it.
-    taken = set(renamed.values())
-    old_ids = [name for name, each in removed.items() if each["role"] == "user" and name not in taken]
-    new_ids = [each["id"] for each in added if each["role"] == "user" and each["id"] not in renamed]
-    return renamed | dict(zip(new_ids, old_ids, strict=True)) if len(new_ids) == len(old_ids) else renamed
-
-
-def _has_same_files(old: Object, new: Object) -> bool:
-    """A file that a framework gives back in a form of its own counts as the same."""
-    old_parts, new_parts = (
-        [part for part in objects_in(each.get("content")) if not is_text(part)] for each in (old, new)
-    )
-    old_files, new_files = (
-        [file.url or file.data for block in parts.known_blocks_of(each) if (file := File.of(block))]
-        for each in (old_parts, new_parts)
-    )
-    return len(old_parts) == len(new_parts) and (old_files == new_files or not (old_files and new_files))
+    return {each["id"]: olds.pop(0) for each in added if (olds := candidates.get(_content_key(each)))}
 
 
 def _content_key(message: Object) -> bytes:

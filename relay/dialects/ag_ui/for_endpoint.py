@@ -36,7 +36,7 @@ def thread_for_endpoint(
         is_cut=is_cut,
         turn_of={str(name): turn for name, turn in thread.turn_of.items()},
         first_id_of=thread.first_id_of,
-        prompt_ids=[each.message["id"] for each in thread.prompts.values() if each.message],
+        prompt_turns={each.message["id"]: turn for turn, each in thread.prompts.items() if each.message},
         patch_bytes=len(jsontext.dumps(thread.patches)),
         answers=_last_answers(path[-1].entries) if path else {},
         used_ids=None if has_forks or is_cut else used_ids,

@@ -23,14 +23,6 @@ def blocks_of(content: object) -> list[Object]:
     return [_block(part, is_alone=len(parts) == 1) for part in parts]
 
 
-def known_blocks_of(content: object) -> list[Object]:
-    """For a message from an endpoint, whose framework may give a file back in a form of its own."""
-    try:
-        return blocks_of(content)
-    except RelayError:
-        return blocks_of(list(filter(is_text, objects_in(content))))
-
-
 def content_of(blocks: Sequence[Object]) -> str | list[Object]:
     """The `content` of the user's message."""
     if len(blocks) == 1 and is_text(blocks[0]) and member(blocks[0], "_meta", AG_UI_META) is None:

@@ -106,7 +106,7 @@ class TurnCopier:
     def _of_prompt(self, meta: Object) -> Object:
         """The parent goes, since a copy has one branch. So do the ids of the chat and the run."""
         old = object_or_empty(meta.get("relay"))
-        ours = picked(old, "messageId", "metadata", *["sub"] * (not self._is_share))
+        ours = picked(old, "messageId", "metadata", "revised", *["sub"] * (not self._is_share))
         for dialect, names in _OF_A_MESSAGE.items():
             kept = picked(object_or_empty(old.get(dialect)), *names, *["resume"] * (not self._is_share))
             ours |= {dialect: kept} if kept else {}

@@ -1,7 +1,7 @@
 """Gives a copy each user's message as the last AG-UI snapshot has left it.
 
-An endpoint can redact or remove a user's message with a MESSAGES_SNAPSHOT. The revision that says so covers
-only the prompt's blocks. The old words can also be in the message's other members, and in earlier snapshots.
+An endpoint can redact or remove a user's message with a MESSAGES_SNAPSHOT. A revision covers only a change
+of the prompt's text. AG-UI clients no longer show the rest either, so a copy must not have it.
 """
 
 from typing import NamedTuple
@@ -14,7 +14,15 @@ from relay.protocol.conversation import placeholders
 from relay.protocol.conversation.ag_ui_frames import AG_UI_META, MESSAGES_METHOD
 from relay.protocol.conversation.ai_sdk_frames import AI_SDK_META
 from relay.protocol.conversation.folded import FoldedTurn
-from relay.protocol.conversation.items import Object, blocks_in, is_tool_result, object_or_empty, objects_in
+from relay.protocol.conversation.items import (
+    Object,
+    blocks_in,
+    is_text,
+    is_tool_result,
+    object_or_empty,
+    objects_in,
+)
+from relay.protocol.errors import RelayError
 from relay.protocol.jsontext import member
 from relay.protocol.pausable import Pausable
 
@@ -124,10 +132,17 @@ def _rewrite_prompt(params: Object, message: Object | None) -> None:
     if not placeholders.equal(content, parts.content_of(user_blocks(params))):
         params["prompt"] = [
             *filter(is_tool_result, blocks_in(params.get("prompt"))),
-            *parts.known_blocks_of(content),
+            *_blocks_of(content),
         ]
         object_or_empty(ours.get(AI_SDK_META)).pop("parts", None)
     # The prompt keeps the message's other members beside its blocks, and they may have been redacted too.
     object_or_empty(ours.get(AG_UI_META)).pop("message", None)
     if ours.pop("metadata", None) is not None and message and "metadata" in message:
         ours["metadata"] = message["metadata"]
+
+
+def _blocks_of(content: object) -> list[Object]:
+    try:
+        return parts.blocks_of(content)
+    except RelayError:  # A framework may give a file back in a form of its own.
+        return parts.blocks_of(list(filter(is_text, objects_in(content))))

@@ -157,6 +157,7 @@ class Conversation:
         if mark == turns.PROMPT:
             content = blocks_in(member(frame, "params", "prompt"))
             self._prompts.append(prompt := MessageItem("user", key, None, content, "", prompt=True))
+            prompt.revised = member(frame, "params", "_meta", "relay", "revised") is True
             return Change(self._put(prompt), content)
         if mark == turns.ASK:
             self._pending.append((request_id, request := RequestItem("request", key, frame, True, None)))

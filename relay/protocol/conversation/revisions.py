@@ -182,8 +182,11 @@ def prompt_params_in(entries: Sequence[Entry]) -> Object:
 def _with_revised_prompt(prompt: Entry, revision: Revision) -> Entry:
     params = object_or_empty((frame := jsontext.loads(prompt.frame)).get("params"))
     params["prompt"] = revision.prompt_from(blocks_in(params.get("prompt")))
+    meta = object_or_empty(params.get("_meta"))
+    ours = object_or_empty(meta.get("relay")) | {"revised": True}  # A copy has this frame, and no revision.
+    params["_meta"] = meta | {"relay": ours}
     # The layout of a `useChat` message's parts fits only the old blocks.
-    object_or_empty(member(params, "_meta", "relay", AI_SDK_META)).pop("parts", None)
+    object_or_empty(ours.get(AI_SDK_META)).pop("parts", None)
     return replace(prompt, frame=jsontext.dumps(frame))
 
 

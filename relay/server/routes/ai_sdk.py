@@ -194,6 +194,8 @@ async def _prompt(chat: Chat, request: ChatRequest, paths: Paths) -> Ack:
         is_edit = request.last["id"] == message.get("id") and not request.has_blocks(blocks)
         if is_edit or not request.regenerates:
             return await _send(chat, request, parent, page_tools.results_in_prompt(logged))
+        if message and not (await paced(stored.stored_turn(chat.session, await paths.revised(turn)))).user:
+            raise RelayError("unknown_turn", "the agent has withdrawn the prompt of that answer")
         form = object_or_empty(member(logged, "_meta", "relay", AI_SDK_META))
         rest = {name: form[name] for name in ("parts", "members") if name in form}
         return await chat.prompt(blocks, message, request.meta, parent, {AI_SDK_META: rest | request.form})

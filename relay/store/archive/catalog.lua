@@ -137,6 +137,7 @@ if found.kind == 'scripted' then
   for _, name in ipairs({'first', 'tail', 'updated', 'retention', 'policy', 'revised', 'ending', 'created', 'origin'}) do
     found[name] = state:number(name)
   end
+  found.title_turn = state:number('title_turn')
   for _, name in ipairs({'agent', 'ended', 'title', 'agent_title', 'prompt_title', 'metadata', 'config', 'usage', 'forks'}) do
     found[name] = state:get(name)
   end

@@ -62,6 +62,7 @@ class ArchiveState(Details, kw_only=True):
     forks: str = ""
     imported: str | None = None
     sub_agents: str = ""
+    title_turn: int | None = None
     rated: tuple[tuple[int, str], ...] = ()
     """Each rated turn, and its field."""
     listed: str = ""
@@ -122,6 +123,7 @@ class ArchiveState(Details, kw_only=True):
             self.imported,
             self.sub_agents,
             [each for each in self.feedback if each.turn <= self.archived],
+            self.title_turn,
         )
 
 
@@ -200,6 +202,7 @@ class Catalog:
             "title": manifest.title,
             "agent_title": manifest.agent_title,
             "prompt_title": manifest.prompt_title,
+            "title_turn": manifest.title_turn,
             "metadata": manifest.metadata and msgspec.json.encode(manifest.metadata).decode(),
             "config": manifest.config and msgspec.json.encode(manifest.config).decode(),
             "usage": encode_usage(manifest.usage),

@@ -73,6 +73,8 @@ class Manifest(msgspec.Struct, rename="camel"):
     sub_agents: str = ""
     """The hashes of the announced sub-agents' ids, as `SubAgents.known` has them."""
     feedback: list[Feedback] = []
+    title_turn: int | None = None
+    """The turn that `prompt_title` is from, by default the first."""
 
     def expiry(self, policy: Policy) -> Expiry:
         """The session's expiry, with the later changes of the policy applied."""

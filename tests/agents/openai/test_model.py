@@ -174,7 +174,7 @@ def finish(steps):
 
 @given(st.lists(MESSAGES, max_size=12))
 def test_any_thread_suits_a_strict_template(messages):
-    found = finish(outline_of(AgUiThread(messages, None, False, False, {}, {}, [], 0, {}, [])))
+    found = finish(outline_of(AgUiThread(messages, None, False, False, {}, {}, {}, 0, {}, [])))
     for exchange in found.exchanges:
         exchange.parts = [exchange.user["content"]] if exchange.user and exchange.user["content"] else []
     for start in range(len(found.exchanges) + 1):

@@ -11,12 +11,13 @@ import pytest
 from relay.dialects.ag_ui import usage
 from tests.harness import canned
 from tests.harness.credentials import token
-from tests.harness.folding import notification, text
+from tests.harness.folding import notification, revision, text
 from tests.harness.fronts import start_shop
 from tests.harness.streams import append, chunk, ending, prompt, update
 from tests.harness.talking import Chat, said
 
 FINISHED = {"type": "RUN_FINISHED"}
+PICTURE = {"type": "image", "source": {"type": "data", "value": "cGljdHVyZQ==", "mimeType": "image/png"}}
 LOCATE = {"name": "locate", "description": "", "parameters": {"type": "object"}}
 
 
@@ -175,24 +176,22 @@ async def test_a_snapshot_that_redacts_the_text_and_fills_in_arguments(thread):
     assert [part["input"] for part in thread.parts("tool-tide")] == [{"port": "Oban"}]
 
 
-@pytest.mark.parametrize("new_id", ["u", "renamed"])
 @pytest.mark.parametrize("is_later", [False, True], ids=["in its turn", "in a later turn"])
-async def test_a_snapshot_redacts_a_users_message_for_every_reader(thread, new_id, is_later):
+async def test_a_snapshot_redacts_a_users_message_for_every_reader(thread, is_later):
     def found(words):
         listed = thread.relay.http.get("/v1/sessions", params={"q": words, "prefix": thread.session}).json()
         return [each["title"] for each in listed["sessions"]]
 
-    image = {"type": "image", "source": {"type": "data", "value": "cGljdHVyZQ==", "mimeType": "image/png"}}
     chat, later = Chat(thread.relay, thread.session), [user("v")] * is_later
-    final = [user(new_id, [text("I am [hidden]."), image]), assistant("x", "Hello."), *later]
+    final = [user("u", [text("I am [hidden]."), PICTURE]), assistant("x", "Hello."), *later]
     runs = [[*says("x", "Hello."), FINISHED], [snapshot(*final), FINISHED]]
     thread.script += runs if is_later else [runs[0][:1] + runs[1]]
-    await thread.run(user("u", [text("I am pat@example.test."), image]))
+    await thread.run(user("u", [text("I am pat@example.test."), PICTURE]))
     if is_later:
         assert found("pat@example") == ["I am pat@example.test."]
         await thread.run(*later)
 
-    assert final[0] in await thread.loaded()
+    assert await thread.loaded() == final
     [item, *_] = (await chat.turns())[0]["items"]
     assert (item["text"], item["revised"], item["content"][1]["data"]) == (
         "I am [hidden].",
@@ -205,23 +204,61 @@ async def test_a_snapshot_redacts_a_users_message_for_every_reader(thread, new_i
     assert (found("pat@example"), found("hidden")) == ([], ["I am [hidden]."])
 
 
-async def test_a_snapshot_that_removes_a_users_message_or_its_file(thread):
-    image = {"type": "image", "source": {"type": "data", "value": "cGljdHVyZQ==", "mimeType": "image/png"}}
+async def test_a_snapshot_that_trims_or_reshapes_the_users_messages_revises_no_prompt(thread):
+    sent = [user("u", [text("Look"), text("here"), PICTURE]), user("v", "yes"), user("w", "no")]
+    snapshots = [[user("u", "Look\nhere")], [user("summary", "So far…"), sent[1]], [user("new", "no")]]
+    for message, messages in zip(sent, snapshots, strict=True):
+        thread.script.append([snapshot(), snapshot(*messages), FINISHED])
+        await thread.run(message)
     chat = Chat(thread.relay, thread.session)
-    thread.script += [[snapshot(assistant("x", "No.")), FINISHED]]
-    thread.script += [[snapshot(assistant("x", "No."), user("v", "Look")), FINISHED]]
-    thread.script += [[snapshot(assistant("x", "No."), user("v", [text("Look")]), user("w")), FINISHED]]
-    await thread.run(user("u", "A secret"))
-    assert (await chat.state())["title"] is None
-    await thread.run(user("v", [text("Look"), image]))
-    await thread.run(user("w"))
     prompts = [turn["items"][0] for turn in await chat.turns()]
-    assert [each["content"] for each in prompts] == [[], [text("Look")], [text("question")]]
-    assert [message["id"] for message in thread.ui_messages() if message["role"] == "user"] == ["v", "w"]
-    assert (await chat.state())["title"] == "Look"
-    assert [frame["params"].get("prompt") for frame in await chat.frames() if "params" in frame].count(
-        True
-    ) == 2
+    assert [(each["text"], len(each["content"])) for each in prompts] == [
+        ("Look\n\nhere", 3),
+        ("yes", 1),
+        ("no", 1),
+    ]
+    assert not any("revised" in each for each in prompts)
+    assert (await chat.state())["title"] == "Look here"
+
+
+async def test_a_message_that_has_left_the_thread_and_come_back_is_redacted_in_its_own_turn(thread):
+    for name, before in zip("uvwx", [[], [], [user("u", "u")], [user("u", "[hidden]")]], strict=True):
+        thread.script.append([snapshot(*before, user(name, name)), FINISHED])
+        await thread.run(user(name, name))
+    turns = await Chat(thread.relay, thread.session).turns()
+    assert [said(turn, "user") for turn in turns] == ["[hidden]", "v", "w", "x"]
+
+
+async def test_a_redaction_reaches_the_title_of_a_fork_and_is_marked_in_a_copy(thread, served):
+    async def copy_of(original):
+        copy = Thread(thread.relay, served, f"{original.session}-copy")
+        path = f"/v1/sessions/{original.session}/copy"
+        (await thread.request("POST", path, sessionId=copy.session)).raise_for_status()
+        return copy
+
+    await thread.put([assistant("g", "Welcome"), user("u", "secret")])
+    fork = await copy_of(thread)
+    fork.script.append([snapshot(assistant("g", "Welcome"), user("u", "[hidden]"), user("v")), FINISHED])
+    await fork.run(user("v"))
+    for each in (fork, await copy_of(fork)):
+        chat = Chat(thread.relay, each.session)
+        assert (await chat.state())["title"] == "[hidden]"
+        assert [turn["items"][0].get("revised") for turn in await chat.turns()] == [None, True, None]
+
+
+async def test_regenerating_does_not_bring_back_a_withdrawn_prompt(thread):
+    await thread.use_chat("Hi")
+    withdrawn = [prompt("A secret"), revision(prompt=True, withdrawn=True), chunk("No."), ending()]
+    append(thread.relay, thread.session, *withdrawn)
+    *before, answer = thread.ui_messages()
+    body = {
+        "id": thread.session,
+        "messages": before,
+        "trigger": "regenerate-message",
+        "messageId": answer["id"],
+    }
+    response = await thread.request("POST", f"/v1/ai-sdk/{thread.pool}", **body)
+    assert (response.json()["code"], len(thread.bodies)) == ("unknown_turn", 1)
 
 
 async def test_a_snapshot_redacts_a_sub_agents_text_for_every_reader(thread):

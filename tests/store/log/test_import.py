@@ -11,6 +11,7 @@ from relay.services.documents import session_document
 from relay.store.events import SessionCreated, SessionUpdated, decode_change
 from tests.harness.archiving import Site, turn
 from tests.harness.buckets import Folder
+from tests.harness.folding import revision, text
 from tests.harness.streams import chunk, ending, prompt
 
 ASK = {"jsonrpc": "2.0", "id": "ask", "method": "session/request_permission", "params": {}}
@@ -89,6 +90,21 @@ async def test_the_given_time_is_only_shown_and_survives_a_restore(stack, sessio
         for each in (site, restored):
             assert (await document(each, session))["createdAt"] == "2020-02-03T04:05:06.000Z"
             assert (await each.store.log.state(session)).details.created == created > 1_700_000_000_000
+
+
+async def test_a_restored_title_follows_a_revision_of_its_prompt(stack, session):
+    place = Folder(stack)
+    site, restored = Site(stack.redis(), place), Site(stack.redis(), place)
+    async with site.store, restored.store:
+        await site.store.set_up()
+        await site.append(session, prompt(""), ending(), prompt("A secret"), ending())
+        titled = (await site.store.log.state(session)).last_turn
+        await site.move(session)
+        assert await restored.restore() == ["restored"]
+        await restored.append(
+            session, prompt("On"), revision(prompt=True, turn=titled, content=[text("Hidden")])
+        )
+        assert (await document(restored, session))["title"] == "Hidden"
 
 
 async def test_a_note_about_a_reader_is_its_own_and_expires(site, redis, session):

@@ -105,8 +105,9 @@ function changesByFrame({ id: key, offset, frame, endsTurn }, conversation) {
   if (update) return changesByUpdate(key, update, conversation);
   if (frame.method === "_relay/revision" && !("id" in frame)) return { items: revise(items, frame.params, conversation, child) };
   if (frame.method === "session/prompt") {
+    const isRevised = frame.params?._meta?.relay?.revised === true;
     const prompt = message(
-      { type: "user", key, messageId: null, prompt: true },
+      { type: "user", key, messageId: null, prompt: true, ...(isRevised && { revised: true }) },
       blocksIn(frame.params?.prompt),
     );
     const counts = !running || calls.some((call) => call.ownsTurn);
