@@ -28,7 +28,7 @@ _SESSION = json.loads(frames.frame(0))["params"]["sessionId"]
 
 
 async def publisher(results, rounds):
-    """One process, 100 sessions, `turn.text` as fast as it goes."""
+    """One process, 100 sessions, `turn.text` as fast as it goes, with no text joined."""
 
     async def talk(publisher, session):
         async with publisher.turn(session) as turn:
@@ -41,7 +41,7 @@ async def publisher(results, rounds):
         with Stack() as stack:
             redis = stack.redis()
             started, cpu = time.perf_counter(), time.process_time()
-            async with Publisher(redis.url) as writer:
+            async with Publisher(redis.url, join_text=False) as writer:
                 await asyncio.gather(*(talk(writer, name) for name in names))
             took, cpu = time.perf_counter() - started, time.process_time() - cpu
             assert {redis.client.xlen(f"relay:{{{name}}}:log") for name in names} == {FRAMES_EACH + 2}
