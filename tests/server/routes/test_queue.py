@@ -68,6 +68,11 @@ async def test_an_interrupt_cancels_and_goes_first_and_a_repeat_is_one_prompt(re
             len({(each.status_code, each.text) for each in answers}) == 1
             and answers[0].json()["turn"] is None
         )
+
+        async def has_ended():
+            return (await chat.turns())[0]["endedAt"]
+
+        await eventually(has_ended)  # An agent that finished before it heard the cancel would say `end_turn`.
         go.set()
         assert [(asked, ended) for asked, _, ended in await chat.exchanges(3)] == [
             ("first", "cancelled"),
