@@ -652,6 +652,7 @@ var Following = class {
   #step = new AbortController();
   #waiting = false;
   #heardAt = Date.now();
+  #receivedBytes = 0;
   constructor(http, path, { silence = 4e4, ...options }, cursor = null) {
     this.#cursor = cursor;
     this.#http = http;
@@ -661,6 +662,9 @@ var Following = class {
   }
   [Symbol.asyncIterator]() {
     return this.#events;
+  }
+  get receivedBytes() {
+    return this.#receivedBytes;
   }
   reconnect(delay = 0) {
     this.#interrupt("the connection was cut", delay);
@@ -732,6 +736,7 @@ var Following = class {
     const reader = response.body.getReader();
     const decoder = new TextDecoder();
     for (let read; !(read = await this.#watched(reader.read())).done; ) {
+      this.#receivedBytes += read.value.length;
       parser.feed(decoder.decode(read.value, { stream: true }));
       for (const message2 of messages.splice(0)) {
         signal.throwIfAborted();

@@ -26,6 +26,24 @@ FREEZABLE = """
     return new Response(response.body.pipeThrough(new TransformStream({ transform })), response);
   };
 """
+# The first stream has its headers, and then hands over `window.step` bytes every 100 ms.
+TRICKLING = """
+  window.streams = 0;
+  const send = fetch;
+  window.fetch = async (url, init) => {
+    const response = await send(url, init);
+    if (!String(url).includes("/events") || window.streams++) return response;
+    async function transform(bytes, stream) {
+      for (let at = 0; at < bytes.length; ) {
+        await new Promise((resolve) => setTimeout(resolve, 100));
+        if (window.step) stream.enqueue(bytes.slice(at, (at += window.step)));
+      }
+    }
+    const body = response.body.pipeThrough(new TransformStream({ transform }), { signal: init.signal });
+    init.signal.addEventListener("abort", () => (window.step = 1e9));
+    return new Response(body, response);
+  };
+"""
 IS_UNCOVERED = """(node) => {
   const { left, top, bottom } = node.getBoundingClientRect();
   return [top + 2, bottom - 2].every((y) => node.contains(document.elementFromPoint(left + 5, y)));
@@ -265,6 +283,23 @@ async def test_dead_stream_is_replaced_at_once_and_the_status_is_true(relay, con
             is_back.set()
         await is_live_with("one two three")
         await page.close()
+
+
+async def test_stream_that_dies_before_it_is_live_is_replaced(relay, context, session):
+    append(relay, session, prompt("Go"), chunk("one"))
+    await context.add_init_script(TRICKLING)
+    page = await view(context, relay, session)
+    assert await page.evaluate("streams") == 2
+    await expect(page.locator("#wire-rows")).not_to_contain_text("went silent")
+
+
+async def test_slow_stream_is_left_to_finish_a_large_frame(relay, context, session):
+    append(relay, session, prompt("Go"))
+    await context.add_init_script(TRICKLING + "window.step = 200;")
+    page = await view(context, relay, session)
+    append(relay, session, chunk("x" * 15_000 + " the end"))  # It takes longer than three health checks.
+    await expect(page.locator(".agent")).to_contain_text("the end", timeout=30_000)
+    assert await page.evaluate("streams") == 1
 
 
 async def test_requests_can_be_read_on_a_phone_held_sideways(relay, browser, session):

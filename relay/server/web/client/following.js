@@ -22,6 +22,7 @@ class Following {
   #step = new AbortController();
   #waiting = false;
   #heardAt = Date.now();
+  #receivedBytes = 0;
 
   constructor(http, path, { silence = 40_000, ...options }, cursor = null) {
     this.#cursor = cursor;
@@ -33,6 +34,10 @@ class Following {
 
   [Symbol.asyncIterator]() {
     return this.#events;
+  }
+
+  get receivedBytes() {
+    return this.#receivedBytes;
   }
 
   reconnect(delay = 0) {
@@ -113,6 +118,7 @@ class Following {
     const reader = response.body.getReader();
     const decoder = new TextDecoder();
     for (let read; !(read = await this.#watched(reader.read())).done;) {
+      this.#receivedBytes += read.value.length;
       parser.feed(decoder.decode(read.value, { stream: true }));
       for (const message of messages.splice(0)) {
         signal.throwIfAborted();

@@ -48,10 +48,10 @@ export class SessionStream {
   #nextChange = Promise.withResolvers();
   /** The view that is being loaded, or null. One with no `leaf` is of the latest branch. */
   #wanted;
-  /** Whether a request for the stream has had no answer yet. */
-  #isOpening = false;
-  /** Whether the last health check found the stream behind, and nothing has come since. */
-  #seemsDead = false;
+  /** Whether a request for the stream is under way, and has not yet brought the `live` event. */
+  #isCatchingUp = false;
+  /** If the last health check found the stream behind: how many bytes it had received by then. */
+  #bytesWhenBehind = null;
 
   /** `leavesBranchFor(event)` says whether to follow a prompt that may be on another branch. */
   constructor(sessionId, view, { onChange, leavesBranchFor, signal }) {
@@ -95,7 +95,7 @@ export class SessionStream {
     if (!ENDS.has(this.end?.code)) this.end = null;
     const { signal } = (this.#controller = new AbortController());
     while (!signal.aborted) {
-      [this.#following, this.#isOpening] = [null, false];
+      [this.#following, this.#isCatchingUp] = [null, false];
       try {
         await (this.#wanted ? this.#load(signal) : this.#follow(signal));
       } catch (error) {
@@ -160,7 +160,8 @@ export class SessionStream {
     for await (const event of following) {
       if (signal.aborted) return;
       const wasRunning = path.conversation.running;
-      [this.#seemsDead, this.#isOpening] = [false, event.state === "connecting"];
+      if (event.type === "connection") [this.#isCatchingUp, this.#bytesWhenBehind] = [event.state !== "waiting", null];
+      if (event.type === "live") this.#isCatchingUp = false;
       if (event.type === "reset") return void ([this.#wanted, this.warning] = [{}, RESET]);
       if (!path.apply(event)) {
         this.#wanted = this.#leavesBranchFor(event) || !path.lastTurn ? {} : { leaf: path.lastTurn };
@@ -185,12 +186,13 @@ export class SessionStream {
     else this.resume();
   }
 
-  /** A connection can die while new ones work. Two health checks in a row then find the log ahead of the stream. */
+  /** A connection can die while new ones work. It is then behind the log, and gets no byte between two health checks. */
   #checkAgainst({ sessionId, offset }) {
     if (sessionId !== this.#sessionId || !this.#following || this.end) return;
     const isBehind = this.#connection === LIVE && offset > Number(this.path.conversation.cursor);
-    const isDead = this.#seemsDead;
-    this.#seemsDead = !isDead && (isBehind || this.#isOpening);
+    const { receivedBytes } = this.#following;
+    const isDead = receivedBytes === this.#bytesWhenBehind;
+    this.#bytesWhenBehind = !isDead && (isBehind || this.#isCatchingUp) ? receivedBytes : null;
     if (isDead) emit("recovery");
   }
 
