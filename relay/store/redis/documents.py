@@ -29,12 +29,19 @@ class Document(Generic[T]):
         return self.decode(text), now_ms
 
     async def update(self, change: Callable[[T, int], T]) -> T:
-        """Store `change(document, time)`. If another process wrote first, `change` is called again."""
+        """Store `change(document, time)`, and return it once no failover can lose it.
+
+        If another process wrote first, `change` is called again.
+        """
         while True:
             text, now_ms = await self._get()
-            if (new := change(old := self.decode(text), now_ms)) == old:
+            new = change(old := self.decode(text), now_ms)
+            if new == old and not text:
                 return old
-            command = ("EVALSHA", SWAP, 1, self._key, self._field, text, msgspec.json.encode(new))
+            # Even an unchanged document is written. It may be another process's write that Redis's replicas
+            # do not have yet, and only a write can wait for them.
+            new_text = text if new == old else msgspec.json.encode(new)
+            command = ("EVALSHA", SWAP, 1, self._key, self._field, text, new_text)
             if await self._connections.call("write", slot_of(self._key), command, durable=True) == [1]:
                 return new
 

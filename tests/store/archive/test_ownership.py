@@ -1,5 +1,6 @@
 """One Redis at a time changes a bucket, and no restore undoes a delete or hides a session."""
 
+import asyncio
 import contextlib
 import json
 import re
@@ -13,8 +14,8 @@ from tests.harness.archiving import hasten, turn, wait_until_moved
 from tests.harness.backups import back_up, copy_of, put_back
 from tests.harness.processes import run_relay
 from tests.harness.streams import append, chunk, names_of, prompt, read, texts_of
-from tests.harness.topologies import Sentinel
-from tests.harness.waiting import wait_until
+from tests.harness.topologies import Sentinel, Single
+from tests.harness.waiting import eventually, wait_until
 
 DAY = 86400
 
@@ -103,6 +104,30 @@ def test_a_failover_and_another_name_for_the_same_redis_need_no_command(stack, s
     archived(relay, redis, later="b")
     relay.stop()
     archived(serve(f"redis://localhost:{redis.primary().port}"), redis, renamed="c")
+
+
+@pytest.mark.slow
+async def test_a_renewal_that_a_failover_could_lose_never_reaches_the_bucket(stack, folder, open_site):
+    """The bucket would then be ahead of the new primary, which would look like an old backup."""
+    redis = Single(stack, replicas=1)
+    sites = [open_site(redis, folder, lease=3, min_replicas=1) for _ in range(2)]
+    first, second = (site.store.archive.ownership for site in sites)
+    await first.renew()
+    await second.renew()
+    confirmed = folder.owner()
+    await asyncio.to_thread(redis.cut_replication)
+    await asyncio.sleep(first.period)
+
+    async def renew_when_it_is_no_longer_due():
+        def renewed_at():
+            return json.loads(redis.primary().client.hget("relay:{*}:archive", "claim"))["renewed_at"]
+
+        await eventually(lambda: renewed_at() > confirmed["renewedAt"], "the first one's renewal")
+        await second.renew()
+
+    errors = await asyncio.gather(first.renew(), renew_when_it_is_no_longer_due(), return_exceptions=True)
+    assert folder.owner() == confirmed
+    assert ["0 of 1 Redis replicas" in str(error) for error in errors] == [True, True]
 
 
 @pytest.mark.slow
