@@ -141,14 +141,15 @@ async def test_the_log_of_an_endpoint_that_sends_snapshots_grows_in_proportion(s
     relay, sizes = stack.relay(redis := stack.redis()), []
     async with pool_of(stack, redis, like_langgraph) as (pool, _, _):
         page = AgUiPage(relay, pool, "s")
-        for number in range(40):
+        for number in range(60):
             before = sent_by(redis)
             await page.send(f"question {number}")
             sizes.append((redis.client.memory_usage("relay:{s}:log", samples=0), sent_by(redis) - before))
     assert sizes[39][0] < 2.2 * sizes[19][0]
-    assert min(sent for _, sent in sizes[-5:]) < 1.5 * min(sent for _, sent in sizes[5:10])
+    # A race decides whether Redis sends a turn two or three times, so only the sums of many turns compare.
+    assert sum(sent for _, sent in sizes[-15:]) < 1.5 * sum(sent for _, sent in sizes[5:20])
     await (fresh := AgUiPage(relay, pool, "s")).run()
-    assert (fresh.messages, fresh.state) == (page.messages, page.state) and len(page.messages) == 80
+    assert (fresh.messages, fresh.state) == (page.messages, page.state) and len(page.messages) == 120
 
 
 @pytest.mark.parametrize(
