@@ -1,5 +1,6 @@
 """The rules for which Redis replicas a write waits for."""
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -73,6 +74,16 @@ def test_a_newcomer_is_waited_for_at_once_but_not_for_long_while_it_loads_its_da
     assert watched.run(0.1, SINGLE_ADDRESS, stuck="a") == 1
     assert watched.run(2, SINGLE_ADDRESS, stuck="a") == 0
     assert watched.run(0.3, SINGLE_ADDRESS) == 1
+
+
+@pytest.mark.parametrize(("confirmed", "waited_for"), [(1, 1), (2, 2)])
+def test_a_newcomer_that_has_confirmed_a_write_is_not_forgotten_when_it_is_promoted(confirmed, waited_for):
+    watched = Watched("a", SINGLE_ADDRESS)
+    watched.acked["b"] = 0
+    watched.run(0.1, BOTH_UP, stuck="b")
+    watched.in_sync.note_confirmed(watched.now, confirmed)
+    del watched.acked["b"]
+    assert watched.run(60, Monitors(have_quorum=False, listed=2, up=2, following=1)) == waited_for
 
 
 def test_an_outage_of_the_primary_does_not_count_against_its_replicas():

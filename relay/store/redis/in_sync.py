@@ -3,7 +3,7 @@
 A failover may promote any replica that is in sync, so a write is safe only when all of those have it. The
 rules are those of Kafka's in-sync replicas:
 
-- A replica joins the set when it has caught up.
+- A replica joins the set when it has caught up, as INFO or the answer to a WAIT shows.
 - It leaves when the monitors (the Sentinels, or the Cluster's primaries) call it down, or after 15 seconds
   behind.
 - It leaves only while a quorum of monitors still names this primary. To a primary that has been replaced, its
@@ -146,10 +146,21 @@ class InSyncSet:
                 del self._replicas[name]
             elif not replica.is_behind:
                 if not replica.is_member and now < replica.since + STALE_SECONDS:
-                    replica.is_member, self._unseen = True, max(0, self._unseen - 1)
+                    self._admit(replica)
                 replica.since, replica.target = now, primary.offset
         self.observed_at = now
         self._remember(now, len(primary.replicas))
+
+    def note_confirmed(self, now: float, count: int) -> None:
+        """`count` replicas have a recent write. If that is all of them, the newcomers have caught up.
+
+        Without this, a newcomer that is promoted before the next INFO would be forgotten at once.
+        """
+        if count >= len(self._replicas):
+            for replica in self._replicas.values():
+                if not replica.is_member:
+                    replica.since = now
+                    self._admit(replica)
 
     def judge(self, monitors: Monitors) -> None:
         """Let go of the replicas that are down, or too far behind."""
@@ -162,6 +173,9 @@ class InSyncSet:
         if self.observed_at >= self._unseen_since + MAX_LAG_SECONDS:
             self._unseen = 0
         self._unseen = min(self._unseen, max(0, _expected(monitors) - len(self._members())))
+
+    def _admit(self, replica: _Replica) -> None:
+        replica.is_member, self._unseen = True, max(0, self._unseen - 1)
 
     def _members(self) -> dict[str, _Replica]:
         return {name: each for name, each in self._replicas.items() if each.is_member}

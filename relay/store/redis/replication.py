@@ -85,6 +85,7 @@ class Replication:
             if isinstance(reply, Exception):
                 return reply
             reached = reply
+        self.in_sync.note_confirmed(time.monotonic(), reached)
         return None
 
     def stop(self) -> list[asyncio.Task[None]]:
