@@ -144,7 +144,7 @@ export interface FollowOptions extends Abortable {
 
 /** Can be iterated once. It throws a RelayError only for what trying again cannot mend. */
 export interface Following<Event = RelayEvent> extends AsyncIterable<Event> {
-  /** Counts all connections, and grows even while one large event is still arriving. */
+  /** The bytes received so far, across reconnects. It grows even while one large event is still arriving. */
   readonly receivedBytes: number;
   /** Drops the connection and resumes after `delay` milliseconds. Between connections, ends the wait. */
   reconnect(delay?: number): void;

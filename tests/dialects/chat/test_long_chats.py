@@ -146,7 +146,7 @@ async def test_the_log_of_an_endpoint_that_sends_snapshots_grows_in_proportion(s
             await page.send(f"question {number}")
             sizes.append((redis.client.memory_usage("relay:{s}:log", samples=0), sent_by(redis) - before))
     assert sizes[39][0] < 2.2 * sizes[19][0]
-    # A race decides whether Redis sends a turn two or three times, so only the sums of many turns compare.
+    # A race decides whether Redis sends a turn two or three times, so this compares sums of many turns.
     assert sum(sent for _, sent in sizes[-15:]) < 1.5 * sum(sent for _, sent in sizes[5:20])
     await (fresh := AgUiPage(relay, pool, "s")).run()
     assert (fresh.messages, fresh.state) == (page.messages, page.state) and len(page.messages) == 120
